@@ -6,10 +6,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from mlshim import _handlers
 from mlshim.logs import _background, _delivery, _entries, _streams, _target
 
 
-class EntryHandler(logging.Handler):
+class EntryHandler(_handlers.Stored):
     def __init__(self, level: int | str = 0) -> None:
         super().__init__(level)
         _delivery.outlets[id(self)] = self

@@ -6,7 +6,7 @@ import _imp
 import threading
 import time
 
-from mlshim import _notices, _tasks
+from mlshim import _notices, _secrets, _tasks  # noqa: F401  # `say` could not import the redactor by then.
 from mlshim.watch import _hangs, _stacks
 
 _STUCK_SECONDS = 5.0  # On a busy machine, a healthy import can hold the lock for a second or two.
