@@ -26,6 +26,10 @@ class Finding:
     def __post_init__(self) -> None:
         if self.status not in _COLOURS:
             raise ValueError(f"status must be one of {', '.join(_COLOURS)}, not {self.status!r}")
+        # Here, since a finding is also shown by its repr, and by whoever prints one of its fields.
+        for name in ("detail", "fix"):
+            if isinstance(text := getattr(self, name), str):
+                object.__setattr__(self, name, redact(text))
 
     def __bool__(self) -> bool:
         return self.status != "fail"

@@ -8,6 +8,7 @@ from shlex import quote
 from typing import Any
 
 from mlshim import credentials, job
+from mlshim._secrets import redact
 from mlshim.credentials import Identity
 from mlshim.findings import Finding
 
@@ -82,7 +83,7 @@ def _cannot_impersonate(own: Identity, account: str, reply: str) -> Finding:
     try:
         said = str(json.loads(reply)["error"]["message"])
     except (ValueError, LookupError, TypeError):
-        said = " ".join(reply.split())[:300]
+        said = " ".join(redact(reply).split())[:300]
     if "SERVICE_DISABLED" in reply:
         fix = "gcloud services enable iamcredentials.googleapis.com"
     elif account.partition("@")[2].startswith("gcp-sa-"):

@@ -15,6 +15,10 @@ from collections.abc import Sequence
 import mlshim
 from mlshim._secrets import redact
 
+TYPE_CHECKING = False  # A trainer would wait for `mlshim run` to import `typing`.
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 COMMANDS = {
     "run": "run a trainer under a parent that reports crashes and hangs",
     "rehearse": "try a submit command on this machine, as the service would run it",
@@ -25,6 +29,11 @@ COMMANDS = {
 
 class UserError(Exception):
     """A user's mistake. Its message, which names the cause and the fix, is printed without a traceback."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redact(message))  # It quotes the words that it refuses.
 
 
 def use_colour(stream: object = None) -> bool:
@@ -39,7 +48,7 @@ def command_parser(
     name: str, description: str, *, usage: str | None = None, examples: Sequence[str] = ()
 ) -> argparse.ArgumentParser:
     """A subcommand's parser. The description is printed with its line breaks as written."""
-    return argparse.ArgumentParser(
+    return _Parser(
         prog=f"mlshim {name}",
         usage=usage,
         description=description,
@@ -57,7 +66,7 @@ def job_dir_words(words: Sequence[str]) -> list[str]:
 
 def _parser() -> argparse.ArgumentParser:
     commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mlshim",
         usage="mlshim [-h] [--version] COMMAND ...",
         description=f"Run a laptop trainer on ML Engine, AI Platform or Vertex AI.\n\ncommands:\n{commands}",

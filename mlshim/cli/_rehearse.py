@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from mlshim._secrets import redact
+from mlshim._secrets import learn, redact
 from mlshim.cli._main import UserError, use_colour
 from mlshim.cli._rehearsal import (
     _attempt,
@@ -34,6 +34,8 @@ from mlshim.testing import LocalCloud
 
 def main(argv: list[str]) -> int:
     options, submission = _command.read(argv)
+    for pool in submission.pools:
+        learn(pool.args, pool.env)
     sources = [_buckets.parse_source(text) for text in options.bucket]
     if submission.package_path:
         _packages.check_source(submission.package_path)

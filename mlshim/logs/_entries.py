@@ -61,8 +61,8 @@ def _line(created: float, origin: str, message: str, fields: Mapping[Any, Any] |
         f'{{"timestamp":"{_second(whole)}.{int((created - whole) * 1e6):06d}Z",'
         f'"insertId":"{_process_id}-{next(_numbers):09x}",{origin}"message":'
     )
-    message = clean_text(message)
     cleaned = Cleaner().fields(fields) if fields else {}
+    message = clean_text(message)  # After the fields, which may name a secret that it holds.
     for taken in ("message", "logger"):
         if taken in cleaned:
             cleaned[f"{taken}_"] = cleaned.pop(taken)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mlshim import job, settings
-from mlshim.logs._values import clean_text
+from mlshim.logs._values import clean_field, clean_text
 
 DEFAULT_NAME = "python"
 # The service allows 64 labels, and counts them towards the size of each entry.
@@ -62,7 +62,7 @@ def current(name: str | None = None, project: str | None = None, labels: Mapping
         raise ValueError(f"project={project!r} is not a project: give its ID or number, such as 'my-project'")
     if labels is not None and not isinstance(labels, Mapping):
         raise TypeError(f"labels must be a dict such as {{'model': 'rnn'}}, not {type(labels).__name__}")
-    cleaned = {clean_text(str(key), 512): clean_text(str(value)) for key, value in (labels or {}).items()}
+    cleaned = {clean_text(str(key), 512): clean_field(str(key), str(value)) for key, value in (labels or {}).items()}
     if len(cleaned) > _MOST_LABELS or len(json.dumps(cleaned)) > _MOST_LABEL_BYTES:
         raise ValueError(
             f"labels are limited to {_MOST_LABELS}, and to {_MOST_LABEL_BYTES} bytes in all: pass the rest as `extra`"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from mlshim._secrets import HIDDEN, redact
+from mlshim._secrets import HIDDEN, is_secret_field, redact
 
 # An entry may weigh 256 KiB, labels included.
 MOST_BYTES = 220_000
@@ -34,6 +33,10 @@ def clean_text(text: str, most: int = MOST_BYTES) -> str:
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
+def clean_field(name: str, text: str) -> str:
+    return HIDDEN if is_secret_field(name, text) else clean_text(text)
+
+
 def describe(value: object) -> str:
     for show in (str, repr):
         try:
@@ -41,11 +44,6 @@ def describe(value: object) -> str:
         except Exception:
             continue
     return f"<unprintable {type(value).__name__}>"
-
-
-@functools.lru_cache(maxsize=256)
-def _names_a_secret(key: str) -> bool:
-    return HIDDEN in redact(f'"{key}": "x"')
 
 
 class Cleaner:
@@ -62,7 +60,7 @@ class Cleaner:
                 cleaned["..."] = f"[{len(fields) - len(cleaned)} items cut by mlshim]"
                 break
             name = clean_text(describe(key), 256)
-            cleaned[name] = HIDDEN if _names_a_secret(name) else self._value(value, depth + 1)
+            cleaned[name] = HIDDEN if is_secret_field(name, value) else self._value(value, depth + 1)
         return cleaned
 
     def _value(self, value: Any, depth: int) -> Any:

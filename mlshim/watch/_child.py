@@ -73,6 +73,7 @@ def _prepare() -> None:
 def _say_goodbye() -> None:
     """Lets the parent tell `sys.exit` from `os._exit`. A forked child has no link, so it says nothing."""
     if parent := _link.to_parent():
+        parent.share_secrets()
         parent.tell("goodbye")
 
 

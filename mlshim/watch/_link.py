@@ -7,6 +7,8 @@ import json
 import os
 import time
 
+from mlshim import _secrets
+
 TYPE_CHECKING = False  # The trainer would wait for the parent to import `typing`.
 if TYPE_CHECKING:
     from typing import Any
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 # "<the parent's pid>:<folder>". The trainer's own children inherit it, but have another parent.
 VARIABLE = "_MLSHIM_PARENT"
 FOLDER = "parent"  # Inside the scratch folder.
+
+_shared = _secrets.known()  # The parent has the same environment and command line to begin with.
 
 
 class Link:
@@ -43,17 +47,32 @@ class Link:
         except (OSError, ValueError):
             return None
 
+    def share_secrets(self) -> None:
+        """The parent redacts the trainer's output, so it must know the secrets that turned up after the start."""
+        global _shared
+        if new := (known := _secrets.known()) - _shared:
+            self.tell(f"{time.monotonic_ns()}.secrets", values=list(new))
+            _shared = known
+
+    def take_secrets(self) -> None:
+        """In the parent, which keeps them in memory only."""
+        for text in self._take(".secrets"):
+            _secrets.remember(json.loads(text)["values"])
+
     def hand_over(self, report: str) -> bool:
         return self.write(f"{time.monotonic_ns():020}.report", report)
 
     def take_reports(self) -> list[str]:
-        reports = []
+        return self._take(".report")
+
+    def _take(self, suffix: str) -> list[str]:
+        texts = []
         with contextlib.suppress(OSError):
-            for name in sorted(name for name in os.listdir(self.folder) if name.endswith(".report")):
+            for name in sorted(name for name in os.listdir(self.folder) if name.endswith(suffix)):
                 with open(os.path.join(self.folder, name), encoding="utf-8") as file:
-                    reports.append(file.read())
+                    texts.append(file.read())
                 os.remove(file.name)
-        return reports
+        return texts
 
 
 def to_parent() -> Link | None:

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 import sys
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import mlshim
 from mlshim import job
-from mlshim._secrets import HIDDEN, redact
+from mlshim._secrets import redact
 from mlshim.watch import _memory
 
 VERSION = 1
 _LIBRARIES = ("tensorflow", "keras", "torch", "jax", "numpy", "protobuf", "google-cloud-storage")
-_SECRET_NAME = re.compile(
-    r"(?i)(?:^|[-_])(?:\w*(?:key|token|secret|password|passwd)|pass|pwd|auth|credentials?)(?:$|[-_])"
-)
 _LONGEST_LINE = 400
 _LONGEST_STACK = 70
 
@@ -75,39 +70,6 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _flags(argv: Sequence[str]) -> list[tuple[str, str]]:
-    pairs = []
-    for word, following in zip(argv, [*argv[1:], "--"], strict=False):
-        flag, equals, value = word.partition("=")
-        if re.fullmatch(r"--?[A-Za-z][\w.-]*", flag) and (equals or not following.startswith("--")):
-            pairs.append((flag, value if equals else following))
-    return sorted((pair for pair in pairs if pair[1]), key=lambda pair: -len(pair[1]))
-
-
-def hider(argv: Sequence[str]) -> Callable[[str], str]:
-    """A function that removes credentials, and the values of the flags in `argv`, from text.
-
-    A value is always hidden beside its flag. On its own, a path, number or short word stays unless the flag's name
-    suggests a secret: hiding every `1` or `train` would garble the report, and a path is often the whole diagnosis.
-    """
-    patterns = []
-    for flag, value in _flags(argv):
-        spellings = f"(?:{re.escape(value)}|{re.escape(repr(value)[1:-1])})"
-        patterns.append(rf"({re.escape(flag)}(?:=| |', ')){spellings}(?!\w)")
-        if _SECRET_NAME.search(flag) and not re.fullmatch(r"[\d.]{1,3}", value):
-            patterns.append(rf"(){spellings}" if len(value) >= 6 else rf"()(?<!\w){spellings}(?!\w)")
-        elif len(value) >= 8 and not re.search(r"^[\d.e+-]+$|^[./~]|^\w+://|^[\w./-]+\.\w{1,8}$", value):
-            patterns.append(rf"()(?<![\w/.]){spellings}(?![\w/]|\.\w)")
-
-    def hide(text: str) -> str:
-        text = redact(text)
-        for pattern in patterns:
-            text = re.sub(pattern, rf"\g<1>{HIDDEN}", text)
-        return text
-
-    return hide
-
-
 def _shorten(text: str, most_lines: int) -> str:
     lines = [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in text.splitlines()]
     if len(lines) > most_lines:
@@ -117,15 +79,14 @@ def _shorten(text: str, most_lines: int) -> str:
     return "\n".join(lines).encode(errors="backslashreplace").decode()
 
 
-def cleaned(report: Report, argv: Sequence[str]) -> Report:
+def cleaned(report: Report) -> Report:
     """The report as it may be shown: redacted first, then cut, since half a secret would not be recognised."""
-    hide = hider(argv)
 
     def clean(text: str, most_lines: int = 12) -> str:
-        return _shorten(hide(text), most_lines)
+        return _shorten(redact(text), most_lines)
 
     def one_line(text: str) -> str:
-        return clean(" ".join(hide(text).split()))
+        return clean(" ".join(redact(text).split()))
 
     return dataclasses.replace(
         report,
@@ -137,7 +98,7 @@ def cleaned(report: Report, argv: Sequence[str]) -> Report:
             {"title": one_line(each["title"]), "text": clean(each["text"], _LONGEST_STACK)} for each in report.stacks
         ],
         children=clean("\n".join(report.children), 20).splitlines(),
-        output=clean("\n".join(hide("\n".join(report.output)).splitlines()[-20:]), 20).splitlines(),
+        output=clean("\n".join(redact("\n".join(report.output)).splitlines()[-20:]), 20).splitlines(),
     )
 
 

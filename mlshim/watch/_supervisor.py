@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 
-from mlshim import _notices, _tasks, job
+from mlshim import _notices, _secrets, _tasks, job
 from mlshim.watch import _deaths, _memory, _output, _proc, _publish, _report
 from mlshim.watch._courier import Courier
 from mlshim.watch._frozen import FrozenWatch
@@ -26,7 +26,7 @@ class Supervisor:
         self, trainer: subprocess.Popen[bytes], command: Sequence[str], link: Link, tee: Tee, signals: Signals
     ) -> None:
         self._trainer, self._link, self._tee, self._signals = trainer, link, tee, signals
-        self._command = list(command)
+        _secrets.learn(command)
         self._courier = Courier(link, job.job_dir(command))
         self._memory = _memory.Memory()
         self._frozen = FrozenWatch(trainer.pid, link)
@@ -100,6 +100,7 @@ class Supervisor:
         os.kill(self._trainer.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def _pass_reports_on(self) -> None:
+        self._link.take_secrets()
         for text in self._link.take_reports():
             self._take(_report.from_json(text))
 
@@ -139,6 +140,7 @@ class Supervisor:
             report.peak_memory = kibibytes * 1024
         report.peak_memory = self._peak or report.peak_memory
         report.versions = report.versions or _report.versions()
-        ready = _report.cleaned(report, self._command[2:] if self._command[0] == "-m" else self._command[1:])
+        self._link.take_secrets()
+        ready = _report.cleaned(report)
         _tasks.Task(lambda: _publish.show(ready)).wait(2.0)  # A blocked stderr may be the very cause of a hang.
         self._courier.send_report(ready)

@@ -160,6 +160,7 @@ class _Watchdog:
         if self._parent is None:
             return
         self._started.wait(1.0)
+        self._parent.share_secrets()
         with self._telling:
             if self.limits is None:
                 self._parent.tell("watchdog", off=True)

@@ -128,7 +128,7 @@ def test_output_that_goes_to_a_file_is_read_back_and_redacted(start):
     trainer.wait()
     report = trainer.report()
     assert report["output"][0].startswith("arguments:")
-    assert not any(secret in str(report) for secret in ("hunter2", "abc123", "0.125"))
+    assert not any(secret in str(report) for secret in ("hunter2", "abc123")) and "--lr=0.125" in report["text"]
 
 
 def test_arming_loads_no_framework_and_disarming_undoes_it(start):

@@ -7,41 +7,23 @@ from hypothesis import strategies as st
 from mlshim.watch import _output, _report
 from mlshim.watch._report import Report
 
-ARGV = ["--api_key", "s3cr3t", "--note=my-private-note", "--data", "gs://b/x.npy", "--mode=train", "--max-tokens=5"]
-
-
-@pytest.mark.parametrize(
-    "text, expected",
-    [
-        ("refused s3cr3t at x/s3cr3t.json", "refused [redacted] at x/[redacted].json"),
-        ("bad note 'my-private-note'", "bad note '[redacted]'"),
-        ("error: --data gs://b/x.npy --mode=train", "error: --data [redacted] --mode=[redacted]"),
-        ("['--data', 'gs://b/x.npy']", "['--data', '[redacted]']"),
-        ("No such object: gs://b/x.npy", None),
-        ('File "train.py", line 5, in train', None),
-    ],
-)
-def test_flag_values_are_hidden_without_garbling_the_rest(text, expected):
-    assert _report.hider(ARGV)(text) == (expected or text)
-
 
 def test_a_report_stays_short_and_cutting_it_lets_no_secret_through():
     key = ["-----BEGIN PRIVATE KEY-----", *["c2VjcmV0"] * 30, "-----END PRIVATE KEY-----"]
     stack = {"title": "Traceback", "text": "\n".join(f"frame {number}" for number in range(1000))}
     report = Report("exception", "x" * 390 + " ya29.abcdefghijklmnop", stacks=[stack], output=["y" * 9999] * 500 + key)
-    text = _report.as_text(_report.cleaned(report, []))
+    text = _report.as_text(_report.cleaned(report))
     assert "c2VjcmV0" not in text and "ya29" not in text
     assert "frame 0\n" in text and "frame 999\n" in text
     assert len(text.splitlines()) < 110 and len(text) < 12_000
 
 
-@given(st.text(st.characters()), st.lists(st.text(max_size=12), max_size=4))
-def test_any_text_and_command_line_make_a_report_that_reads_back(text, values):
-    argv = [word for value in values for word in ("--token", value)]
+@given(st.text(st.characters()))
+def test_any_text_makes_a_report_that_reads_back(text):
     report = Report(
         "exit", f"E: {text}", text, text, notes=[text], stacks=[{"title": text, "text": text}], output=[text]
     )
-    ready = _report.cleaned(report, argv)
+    ready = _report.cleaned(report)
     assert _report.from_json(_report.as_json(ready)) == ready
     assert _report.as_text(ready).encode().split(b"\n")[0].decode() == f"mlshim: {ready.headline}"
 

@@ -6,6 +6,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 
+from mlshim._secrets import redact
 from mlshim.cli._rehearsal import _judge_code
 from mlshim.cli._rehearsal._attempt import Replica
 from mlshim.cli._rehearsal._evidence import Evidence
@@ -15,7 +16,6 @@ from mlshim.findings import Finding
 from mlshim.watch import _output, _statuses
 from mlshim.watch._causes import diagnose
 from mlshim.watch._hangs import duration
-from mlshim.watch._report import hider
 
 _MISSING = re.compile(r"Error: (?:No module named '([\w.]+)'|cannot import name '(\w+)' from '([\w.]+)')")
 _EXCEPTION = re.compile(r"^Traceback \(most recent call last\):\n((?: .*\n)+)(.*)", re.MULTILINE)
@@ -87,7 +87,7 @@ def _failure(evidence: Evidence, replica: Replica, earlier: Sequence[Finding]) -
         return
     status = _statuses.decode(replica.process.returncode)
     summary = f"{replica.task.name} exited with status {status.code}" + (f" ({status.signal})" if status.signal else "")
-    said = status.meaning if status.signal or not error else hider(replica.task.pool.args)(error)[:300]
+    said = status.meaning if status.signal or not error else redact(error)[:300]
     fix = "Mend the error in the traceback above." if frames and not status.signal else status.fix
     if not frames and not status.signal:
         fix = "Read the trainer's last lines above."
