@@ -5,10 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import subprocess
+import sys
 import threading
 import time
 
 KEPT = 128 * 1024  # faulthandler prints up to 100 frames of each thread, and what came before them must survive that.
+
+# A `cat` that needs no shell tools in the image, and bears with an output that has been made non-blocking.
+_RELAY = """
+import os, select, signal
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
+while data := os.read(0, 65536):
+    while data:
+        select.select([], [1], [])
+        try:
+            data = data[os.write(1, data):]
+        except BlockingIOError:
+            pass
+"""
 
 
 class Tee:
@@ -57,10 +72,13 @@ class Tee:
     def _copy(self, source: int, target: int) -> None:
         allowance = 2**20  # More than a pipe holds: anything beyond it comes from an orphan that will not stop.
         with contextlib.suppress(OSError):
-            while allowance > 0:
+            while True:
                 closing = self._closing
-                if os.name == "posix" and not select.select([source], [], [], 0 if closing else 0.2)[0]:
+                if os.name == "posix" and (
+                    allowance <= 0 or not select.select([source], [], [], 0 if closing else 0.2)[0]
+                ):
                     if closing:
+                        _relay(source, target)
                         break
                     continue
                 if not (data := os.read(source, 65536)):
@@ -69,6 +87,22 @@ class Tee:
                 self._keep(target, data)
                 _write(target, data)
         os.close(source)  # If our reader has gone, the child now finds that out as it would without us.
+
+
+def _relay(source: int, target: int) -> None:
+    """Leave a process to copy for the trainer's orphans, whose next write would otherwise kill them.
+
+    It ends when the last of them does. It has a session of its own, since they may survive a signal to their group.
+    """
+    relay = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _RELAY],
+        stdin=source,
+        stdout=target,
+        stderr=subprocess.DEVNULL,
+        cwd=os.sep,
+        start_new_session=True,
+    )
+    relay.returncode = 0  # Nobody is to wait for it, or to be warned that it still runs.
 
 
 def _write(fd: int, data: bytes) -> None:

@@ -182,6 +182,21 @@ def test_an_orphan_that_holds_the_output_does_not_hold_the_parent(start):
     assert (trainer.wait(), trainer.stdout) == (0, "done\n")
 
 
+def test_a_child_that_outlives_the_trainer_keeps_its_output_and_does_its_work(start):
+    child = "read line; echo out; echo err >&2; echo saved >late"
+    trainer = start(f"import subprocess\nsubprocess.Popen(['sh', '-c', {child!r}])", run=True)
+    assert trainer.wait() == 0
+    trainer.tell()
+    until(lambda: (trainer.folder / "late").exists() and (trainer.stdout, trainer.stderr) == ("out\n", "err\n"))
+
+
+def test_the_output_ends_when_the_last_orphan_does(tmp_path):
+    (tmp_path / "train.py").write_text("import subprocess\nsubprocess.Popen(['sh', '-c', 'read line; echo late'])")
+    with subprocess.Popen([*RUN, "train.py"], cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        assert run.wait() == 0
+        assert run.communicate(b"go\n", timeout=90)[0] == b"late\n"
+
+
 def test_a_reader_that_leaves_ends_the_trainer_as_it_would_under_python(tmp_path):
     (tmp_path / "train.py").write_text("while True: print('line')")
     with subprocess.Popen([*RUN, "train.py"], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
