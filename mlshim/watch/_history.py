@@ -20,12 +20,15 @@ class Task:
     """Oldest first, over all attempts."""
     entries: list[dict[str, Any]] = field(default_factory=list)
     """Its saved logs, oldest first."""
+    survived_until: float = -math.inf
+    """The job went on after any preemption before this time."""
 
     @property
     def failure(self) -> Report | None:
         """Its first failure. A stall that passed is none, and a thread's exception counts only if nothing else does."""
         failures = [report for report in self.reports if report.outcome != "recovered"]
-        return min(failures, key=_rank, default=None)
+        lasting = [each for each in failures if _is_own_fault(each) or each.time >= self.survived_until]
+        return min(lasting, key=_rank, default=None)
 
 
 @dataclass
@@ -33,6 +36,22 @@ class History:
     tasks: list[Task]
     """The one that failed first comes first."""
     unreadable: list[str]
+
+
+def _is_own_fault(report: Report) -> bool:
+    return report.kind != "preempted" and report.known_cause != "lost-peer"
+
+
+def _fault_after_preemption(task: Task) -> float | None:
+    """When a later attempt of a preempted task failed for a reason of its own."""
+    preempted: set[str] = set()
+    for report in task.reports:
+        attempt = ".".join(report.name.split(".")[:2])
+        if report.kind == "preempted":
+            preempted.add(attempt)
+        elif preempted - {attempt} and _is_own_fault(report) and report.outcome == "ended":
+            return report.time
+    return None
 
 
 def _rank(report: Report | None) -> tuple[bool, float]:
@@ -70,4 +89,9 @@ def read(job_dir: str) -> History:
     for task in tasks.values():
         task.reports.sort(key=lambda report: report.time)
         task.entries.sort(key=lambda entry: str(entry.get("timestamp")))
+    for label in {name.rpartition(", ")[0] for name in tasks}:
+        trial = [task for name, task in tasks.items() if name.rpartition(", ")[0] == label]
+        faults = [when for task in trial if (when := _fault_after_preemption(task)) is not None]
+        for task in trial:
+            task.survived_until = min(faults, default=-math.inf)
     return History(sorted(tasks.values(), key=lambda task: _rank(task.failure)), unreadable)

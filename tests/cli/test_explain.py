@@ -105,6 +105,15 @@ def test_a_stall_that_passed_and_a_threads_error_do_not_outrank_a_death(tmp_path
     assert "A retry broke" in text and "Could not read" in text and "\x1b" not in text
 
 
+def test_a_preemption_that_the_job_got_over_does_not_outrank_the_crash_that_ended_it(tmp_path, explain):
+    leave(tmp_path, "chief", 10, "Stopped by SIGTERM", kind="preempted")
+    leave(tmp_path, "worker", 11, "Stopped by SIGTERM", kind="preempted")
+    assert explain(tmp_path).startswith("chief failed first")
+    leave(tmp_path, "worker", 50, "ZeroDivisionError")
+    first = explain(tmp_path).splitlines()[0]
+    assert first.startswith("worker failed first") and first.endswith("ZeroDivisionError")
+
+
 def test_vertexs_model_dir_tuning_trials_and_our_own_folder_are_understood(tmp_path, explain):
     leave(tmp_path / "base", "workerpool0-0", 10)
     leave(tmp_path / "tuning" / "3", "master-replica-0", 10)
