@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from mlshim import _notices, _tasks, job, lifecycle, settings
 from mlshim._secrets import redact
-from mlshim.watch import _arm, _crashes, _hangs, _link, _stacks, _statuses
+from mlshim.watch import _arm, _crashes, _hangs, _hold, _link, _stacks, _statuses
 from mlshim.watch._report import Report
 
 F = TypeVar("F", bound=Callable[[], object])
@@ -33,7 +33,8 @@ def on_preemption(callback: F) -> F:
     """Call `callback()` when the job gets SIGTERM; then flush files and logs, and end by that signal.
 
     Callbacks run in the order given, in a thread of their own, and share MLSHIM_PREEMPTION_DEADLINE (20 seconds).
-    A SIGTERM handler that the trainer set earlier runs after them. Returns `callback`, so it works as a decorator.
+    The main thread stands still meanwhile, except while a callback waits for it. A SIGTERM handler of the trainer's own
+    has the rest of that time. Returns `callback`, so it works as a decorator.
     """
     global _listener
     if not callable(callback):
@@ -52,10 +53,12 @@ class _Listener:
     def __init__(self) -> None:
         self.callbacks: list[Callable[[], object]] = []
         self._signalled = False
+        self._handled = False  # Whether SIGTERM reached our handler, which a later one may have replaced.
         self._trainers_turn = threading.Lock()  # Released after the callbacks. Whoever takes it calls that handler.
         self._trainers_turn.acquire()
-        self._trainer_answered = threading.Event()
+        self._trainer_may_exit = False
         self._trainer_is_exiting = False
+        self._hold = _hold.Hold(self._serve)
         self._reader, self._writer = socket.socketpair()
         self._reader.settimeout(None)
         self._writer.setblocking(False)
@@ -67,17 +70,17 @@ class _Listener:
             parent.tell("preemption", seconds=settings.preemption_deadline() + _FLUSH_SECONDS)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._trainers_turn.acquire(blocking=False):
-            try:
-                self._call_previous(frame)
-            except BaseException:
-                self._trainer_is_exiting = True
-                raise
-            finally:
-                self._trainer_answered.set()
-        elif not self._signalled:
+        self._handled = True
+        if not self._signalled:
             self._signalled = True
             self._writer.send(bytes([number]))  # asyncio may have displaced the wake-up socket.
+        self._serve(number, frame)
+
+    def _serve(self, number: int, frame: FrameType | None) -> None:
+        if self._signalled:
+            self._hold.stand_still()
+            if self._handled and self._trainers_turn.acquire(blocking=False):
+                self._call_previous(frame)
 
     def _call_previous(self, frame: FrameType | None) -> None:
         if callable(self._previous):
@@ -85,38 +88,53 @@ class _Listener:
 
     def _hold_exit(self) -> None:
         """A trainer whose loop was stopped by its callback must not exit with 0: the service would call that done."""
-        while self is _listener and self._signalled and not self._trainer_is_exiting:
+        self._trainer_is_exiting = True
+        while self is _listener and self._signalled and not self._trainer_may_exit:
             time.sleep(0.1)
 
     def _listen(self) -> None:
         while signal.SIGTERM not in (numbers := self._reader.recv(64)):
             if not numbers:
                 return  # The interpreter is shutting down.
-            if self._previous_fd >= 0:
-                with contextlib.suppress(OSError):
-                    os.write(self._previous_fd, numbers)
+            self._pass_on(numbers)
         self._signalled = True
         try:
             self._respond()
         finally:
             _die()
 
+    def _pass_on(self, numbers: bytes) -> None:
+        """To an event loop, which learns of its signals by the socket that ours displaced."""
+        if self._previous_fd >= 0:
+            with contextlib.suppress(OSError):
+                os.write(self._previous_fd, numbers)
+
     def _respond(self) -> None:
         allowed = settings.preemption_deadline()
         deadline = time.monotonic() + allowed
         report = Report("preempted", "Stopped by SIGTERM", _statuses.signal_meaning("SIGTERM")[0])
         report.status, report.stacks = -signal.SIGTERM, _stacks.every_thread()
-        if not _tasks.Task(lambda: self._run_callbacks(report), "callback").wait(allowed):
+        for stack in report.stacks:  # The main thread may be in our handler already.
+            stack["text"] = stack["text"].partition(f'\nFile "{__file__}"')[0]
+        has_handler = callable(self._previous) or signal.getsignal(signal.SIGTERM) != self._handle
+        if not self._hold.run(lambda: self._run_callbacks(report), allowed):
             report.notes.append(f"The on_preemption callbacks were cut off after {_hangs.duration(allowed)}.")
             report.fix = "Make them save less, or raise MLSHIM_PREEMPTION_DEADLINE if the service allows more time."
         elif not report.notes:
             report.notes.append("The on_preemption callbacks finished.")
-        if callable(self._previous) and signal.getsignal(signal.SIGTERM) == self._handle:
-            self._chain(deadline)
+        if has_handler:
+            self._leave_to_trainer(max(deadline, time.monotonic() + 0.5))
+            report.notes.append("The trainer's own SIGTERM handler had its turn, and did not end the process.")
+        # Held for longer, the main thread might keep a lock from the flush. Let go now, it might begin another save.
+        _tasks.start_thread(lambda: self._release_after(_FLUSH_SECONDS / 4), "preemption")
         # Every healthy job ends by stopping its parameter servers.
         wanted = _arm.is_armed() and job.current_job().role != "ps"
         left = max(deadline - time.monotonic(), 0.0) + _FLUSH_SECONDS
         _crashes.finish_within(left, lifecycle.Ending("preempted"), report if wanted else None)
+
+    def _release_after(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self._hold.release()
 
     def _run_callbacks(self, report: Report) -> None:
         for callback in self.callbacks:
@@ -129,24 +147,37 @@ class _Listener:
                 report.stacks.insert(0, {"title": "The callback's failure", "text": traceback.format_exc()})
                 _notices.warn(redact(f"an on_preemption callback failed: {type(exc).__name__}: {exc}"))
 
-    def _chain(self, deadline: float) -> None:
-        """Run the trainer's own handler: in the main thread as it expects, or elsewhere if that one is stuck."""
-        self._trainers_turn.release()
-        if hasattr(signal, "pthread_kill"):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-        self._trainer_answered.wait(1.0)
-        left = max(deadline - time.monotonic(), 0.5)
-        if self._trainers_turn.acquire(blocking=False):
+    def _leave_to_trainer(self, deadline: float) -> None:
+        """Its own handler may only set a flag for the loop, so it has until the deadline to end the process."""
+        is_ours = signal.getsignal(signal.SIGTERM) == self._handle
+        # Where a callback has ended the loop before that handler had a say, the status is not the handler's choice.
+        is_over = is_ours and not threading.main_thread().is_alive()
+        self._trainer_may_exit = not is_over
+        if not is_over:
+            self._trainers_turn.release()
+        self._pass_on(bytes([signal.SIGTERM]))
+        self._hold.release()
+        if not is_over:
+            time.sleep(min(1.0, (deadline - time.monotonic()) / 2))
+        # The handler expects the main thread, but that one may be stuck in native code.
+        if is_ours and (is_over or self._trainers_turn.acquire(blocking=False)):
             frame = next(_stacks.frames(threading.main_thread()), None)
-            _tasks.Task(lambda: self._call_previous(frame), "callback").wait(left)
-        elif self._trainer_answered.wait(left) and self._trainer_is_exiting:
-            time.sleep(max(deadline - time.monotonic(), 0.5))  # It chose its own way out, and has until then.
+            handler = _tasks.Task(lambda: self._call_previous(frame), "callback")
+            try:
+                if handler.wait(deadline - time.monotonic()):
+                    handler.result()
+            except BaseException:
+                return  # It meant to end the process, which it cannot do from there.
+        while time.monotonic() < deadline and not (is_over and self._trainer_is_exiting):
+            time.sleep(0.05)
+        self._trainer_may_exit = False
 
     def undo(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
         if (current := signal.set_wakeup_fd(-1)) != self._writer.fileno():
             signal.set_wakeup_fd(current)
+        self._hold.undo()
         self._reader.close()
         self._writer.close()
 

@@ -10,16 +10,30 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 # What each system call waits for. Kernels from 5.12 to 5.15 leave wchan blank, so the number is asked first.
 _CALLS = {
-    "x86_64": {"sleep": (35, 230), "select": (23, 270), "poll": (7,), "data": (0, 1, 44, 45, 46, 47, 271)},
-    "aarch64": {"sleep": (101, 115), "select": (72,), "data": (63, 64, 73, 206, 207, 211, 212)},
+    "x86_64": {
+        "sleep": (35, 230),
+        "select": (23, 270),
+        "poll": (7,),
+        "data": (0, 1, 44, 45, 46, 47, 271),
+        "lock": (202,),
+    },
+    "aarch64": {"sleep": (101, 115), "select": (72,), "data": (63, 64, 73, 206, 207, 211, 212), "lock": (98,)},
 }.get(os.uname().machine if hasattr(os, "uname") else "", {})
-_CHANNELS = {"nanosleep": "sleep", "do_select": "sleep", "poll_schedule": "sleep", "sk_wait": "data", "woken": "data"}
+_CHANNELS = {
+    "nanosleep": "sleep",
+    "do_select": "sleep",
+    "poll_schedule": "sleep",
+    "sk_wait": "data",
+    "woken": "data",
+    "futex": "lock",
+}
 _ROUNDING = 0.03  # CPU time comes in steps of 10 ms, and one step is more than 1% of a short interval.
 _STRAY_WAKEUPS = 40  # A thread that waits for the GIL wakes every 5 ms to ask for it, though no data has come.
 
@@ -33,7 +47,7 @@ class _Thread:
 
 @dataclass(frozen=True)
 class _Wait:
-    on: str  # "sleep", "data", "other" or "unknown"
+    on: str  # "sleep", "data", "lock", "other" or "unknown"
     timeout: float | None = None
 
 
@@ -138,6 +152,24 @@ def _wait(folder: str) -> _Wait:
         if clue in channel:
             return _Wait(kind)
     return _Wait("other" if known or channel else "unknown")
+
+
+def _folder(thread: threading.Thread) -> str:
+    # After a fork, Python leaves the main thread its old ID.
+    return f"/proc/self/task/{os.getpid() if thread is threading.main_thread() else thread.native_id}"
+
+
+def is_running(thread: threading.Thread) -> bool:
+    """Whether one of our threads has a core, or waits for one or for the disk."""
+    return _stat(_folder(thread))[:1] in (["R"], ["D"])
+
+
+def lock_wait(thread: threading.Thread) -> tuple[bool | None, int | None]:
+    """Whether one of our threads waits for a lock, or None where /proc cannot tell, and how often it has woken."""
+    folder = _folder(thread)
+    waits_on = _wait(folder).on
+    blocked = None if waits_on == "unknown" and not is_running(thread) else waits_on == "lock"
+    return blocked, status_number(folder, "voluntary_ctxt_switches")
 
 
 class StallDetector:

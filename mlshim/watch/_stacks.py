@@ -117,9 +117,9 @@ def left_over() -> list[threading.Thread]:
     return [thread for thread in threading.enumerate() if thread is not main and not thread.daemon]
 
 
-def awaited() -> list[threading.Thread]:
-    """The main thread, and those that it is plainly waiting for."""
-    found = [threading.main_thread()]
+def awaited(first: threading.Thread) -> list[threading.Thread]:
+    """That thread, and those that it is plainly waiting for."""
+    found = [first]
     for thread in found:
         if _within(thread, f"{_FUTURES}_base.py", "result", "exception", "wait", "as_completed", "__exit__"):
             others = [other for other in threading.enumerate() if _within(other, f"{_FUTURES}thread.py", "run")]

@@ -209,7 +209,7 @@ class _Watchdog:
         if self._is_server or _stacks.is_serving():
             return 0.0
         # Once the main thread is done, a thread that only sleeps and wakes is what keeps the job alive.
-        leaders = [] if left_over else _stacks.awaited()
+        leaders = [] if left_over else _stacks.awaited(threading.main_thread())
         stalled = self._detector.look(leaders=_ids(leaders), ignored=_tasks.side_work_ids)
         return min(stalled, now - max(self._since, self._finished_at or 0.0))
 

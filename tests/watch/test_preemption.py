@@ -68,13 +68,172 @@ def test_the_trainers_own_handler_runs_once_after_the_callbacks(start, handler, 
         f"signal.signal(signal.SIGTERM, lambda number, frame: {handler})",
         "mlshim.on_preemption(lambda: say('callback'))",
         waiting,
+        env={"MLSHIM_PREEMPTION_DEADLINE": "3"} if status < 0 else {},
     )
     assert (trainer.process.returncode, trainer.stdout.split()) == (status, ["ready", "callback", "own"])
 
 
-def test_a_loop_that_its_callback_stops_does_not_pass_for_a_finished_job(start):
+LOOP = """
+import concurrent.futures, queue, subprocess
+step, asked, answered = 0, False, False
+lock, event, answers = threading.Lock(), threading.Event(), queue.SimpleQueue()
+pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(int).result()
+def poll():
+    while True: time.sleep(0.01)
+threading.Thread(target=poll, daemon=True).start()
+
+def save():
+    seen = set()
+    for _ in range(4):
+        seen.add(step)
+        time.sleep(0.04)
+    say(len(seen))
+def in_thread():
+    thread = threading.Thread(target=save); thread.start(); thread.join()
+def in_pool(): pool.submit(save).result()
+def beside(work):
+    before = step; work(); say(1 + step - before)
+def in_subprocess(): beside(lambda: subprocess.run(["sleep", "0.2"], timeout=60))
+def uploading(): beside(lambda: mlshim._tasks.run_all(time.sleep, [0.2, 0.2], 2))
+
+def ask():
+    global asked, answered
+    event.clear(); answered, asked = False, True
+def by_lock():
+    with lock: pass
+    save()
+def by_thread():
+    ask()
+    thread = threading.Thread(target=lambda: (event.wait(), resave())); thread.start(); thread.join()
+def resave():
+    while not held(): pass
+    save()
+def held():
+    before = step; time.sleep(0.05); return step == before
+def by_event(): ask(); event.wait(); save()
+def by_short_waits():
+    ask()
+    while not event.wait(0.005): pass
+    save()
+def by_queue():
+    while not answers.empty(): answers.get()
+    ask(); answers.get(); save()
+def by_polling():
+    ask()
+    while not answered: time.sleep(0.005)
+    save()
+def by_counted_polling():
+    ask()
+    for _ in range(10**6):
+        if event.is_set(): break
+        time.sleep(0.01)
+    save()
+def by_spinning():
+    ask()
+    while not answered: pass
+    save()
+
+for name in sys.argv[1].split(): mlshim.on_preemption(globals()[name])
+with lock:
+    ready()
+    os.kill(os.getpid(), signal.SIGTERM)
+while True:
+    step += 1
+    if asked:
+        time.sleep(0.05)  # The rest of the step.
+        asked, answered = False, True; answers.put(1); event.set()
+"""
+
+
+@pytest.mark.parametrize(
+    "callbacks",
+    [
+        "save in_thread in_pool in_subprocess uploading",
+        "by_lock by_thread by_event by_short_waits by_queue by_polling by_counted_polling by_spinning",
+    ],
+    ids=["saving", "waiting-for-the-loop-first"],
+)
+def test_a_callback_sees_one_step_and_the_loop_runs_only_while_it_is_waited_for(start, callbacks):
+    trainer = start(PRELUDE + LOOP, callbacks, env={"MLSHIM_PREEMPTION_DEADLINE": "60"})
+    assert trainer.wait() == -signal.SIGTERM
+    assert trainer.stdout.split() == ["ready", *["1"] * len(callbacks.split())], trainer.stderr
+
+
+def test_a_live_array_is_saved_as_of_one_step_though_native_code_is_changing_it(start):
+    numpy = pytest.importorskip("numpy")
     trainer = preempt(
         start,
+        "import numpy as np",
+        "weights = np.zeros((6, 500_000), 'float32')",
+        "mlshim.on_preemption(lambda: np.savez_compressed('state.npz', *weights))",
+        "ready()",
+        "while True: weights += 1",
+        env={"MLSHIM_PREEMPTION_DEADLINE": "60"},
+    )
+    with numpy.load(trainer.folder / "state.npz") as saved:
+        assert len(numpy.unique([saved[name] for name in saved])) == 1 and len(saved) == 6
+
+
+def test_a_callback_can_print_though_the_main_thread_was_held_inside_a_print(start):
+    trainer = preempt(
+        start,
+        "reader, writer = os.pipe(); stream = open(writer, 'w')",
+        "def drain():",
+        "    os.read(reader, 1); ready(); draining.wait()",
+        "    while os.read(reader, 65536): pass",
+        "draining = threading.Event(); threading.Thread(target=drain, daemon=True).start()",
+        "@mlshim.on_preemption",
+        "def save():",
+        "    draining.set()",
+        "    print('saving', file=stream, flush=True)",
+        "    say('saved')",
+        "print('x' * 2**20, file=stream, flush=True); time.sleep(600)",
+    )
+    assert trainer.process.returncode == -signal.SIGTERM and "saved" in trainer.stdout
+
+
+def test_a_callback_that_sets_a_flag_and_sleeps_gives_the_loop_that_time(start):
+    trainer = preempt(
+        start,
+        "stop = []",
+        "@mlshim.on_preemption",
+        "def ask():",
+        "    stop.append(1)",
+        "    time.sleep(600)",
+        "ready()",
+        "while not stop: time.sleep(0.01)",
+        "os._exit(5)",
+        env={"MLSHIM_PREEMPTION_DEADLINE": "1000"},
+    )
+    assert trainer.process.returncode == 5
+
+
+OWN = "signal.signal(signal.SIGTERM, lambda *_: stop.append(1))"
+CALLBACK = "mlshim.on_preemption(lambda: say('callback'))"
+FLAGGED = "ready()\nwhile not stop: time.sleep(0.01)\ntime.sleep(1.2); say('saved'); sys.exit(3)"
+IN_ASYNCIO = f"""
+import asyncio
+async def main():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (stop := asyncio.Event()).set)
+    {CALLBACK}; ready()
+    await stop.wait(); say('saved'); sys.exit(3)
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(
+    "lines", [(OWN, CALLBACK, FLAGGED), (CALLBACK, OWN, FLAGGED), (IN_ASYNCIO,)], ids=["earlier", "later", "asyncio"]
+)
+def test_a_handler_that_only_sets_a_flag_gets_its_save_done_and_its_status_stands(start, lines):
+    trainer = preempt(start, "stop = []", *lines)
+    assert (trainer.process.returncode, trainer.stdout.split()) == (3, ["ready", "callback", "saved"])
+
+
+@pytest.mark.parametrize("handler", ["", "signal.signal(signal.SIGTERM, lambda *_: say('own'))"], ids=["alone", "own"])
+def test_a_loop_that_its_callback_stops_does_not_pass_for_a_finished_job(start, handler):
+    trainer = preempt(
+        start,
+        handler,
         "stop = threading.Event()",
         "mlshim.on_preemption(lambda: (stop.set(), threading.main_thread().join(), say('saved')))",
         "ready(); stop.wait()",
