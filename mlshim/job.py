@@ -32,7 +32,7 @@ class Job:
     """"chief", "worker", "ps" or "evaluator". The services' "master" and "workerpoolN" are translated."""
     index: int
     is_chief: bool
-    """True in one process of the job, under torchrun too."""
+    """True in one process of the job, under torchrun and Lightning too."""
     trial: str | None
 
 
@@ -106,6 +106,17 @@ def _rank() -> int | None:
     return _whole_number(_variable("RANK"), "RANK") if _variable("WORLD_SIZE") else None
 
 
+def _unranked_local_rank() -> int:
+    """LOCAL_RANK, where nothing else tells this process from the first on its machine. Otherwise 0.
+
+    Lightning sets no RANK. If there is one, it is the machine's, which Vertex AI gives to each replica.
+    """
+    is_machines = (_variable("NODE_RANK") or _variable("CLUSTER_SPEC")) and not _variable("LOCAL_WORLD_SIZE")
+    if _rank() is not None and not is_machines:
+        return 0
+    return _whole_number(_variable("LOCAL_RANK"), "LOCAL_RANK") or 0
+
+
 def _platform(tf_config: _Spec) -> Literal["local", "ai-platform", "vertex"]:
     present = {name for name in settings.JOB_VARIABLES if _variable(name)}
     if any(not name.startswith("CLOUD_ML_") for name in present):
@@ -128,10 +139,13 @@ def current_job() -> Job:
         # In a cluster with no chief, TensorFlow gives the first worker that duty.
         has_chief = any(_role(kind) == "chief" for kind in spec.cluster)
         is_chief = index == 0 and (role == "chief" or (role == "worker" and bool(spec.cluster) and not has_chief))
+        is_chief = is_chief and not _whole_number(_variable("NODE_RANK"), "NODE_RANK")
     else:
         is_chief = rank == 0
-        if spec.type is None:
-            role, index = "chief" if is_chief else "worker", rank
+    local_rank = _unranked_local_rank()
+    is_chief = is_chief and not local_rank
+    if spec.type is None:
+        role, index = "chief" if is_chief else "worker", local_rank or rank or 0
     platform = _platform(tf_config)
     job_name = (tf_config.job or {}).get("job_name")
     directory = job_dir()
@@ -189,6 +203,8 @@ def attempt_name() -> str:
     """A file name for this task and attempt. Processes started from here on inherit the attempt."""
     rank = _rank()
     task = task_name() if rank is None else f"{task_name()}-rank{rank}"
+    if local_rank := _unranked_local_rank():
+        task += f"-local{local_rank}"
     return re.sub(r"[^\w.-]", "_", f"{task}.{settings.attempt()}")
 
 

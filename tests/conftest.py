@@ -18,7 +18,7 @@ AMBIENT = ("MLSHIM_", "_MLSHIM_", "CLOUD_ML_", "AIP_", "GOOGLE_", "GCE_", "GCS_"
 for name in list(os.environ):
     if name.startswith(AMBIENT) and not name.startswith("MLSHIM_TEST_"):
         del os.environ[name]
-for name in ("RANK", "WORLD_SIZE", "STORAGE_EMULATOR_HOST"):
+for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "STORAGE_EMULATOR_HOST"):
     os.environ.pop(name, None)
 
 # No test may reach another host: metadata look-ups are off, and the developer's own login is out of sight.

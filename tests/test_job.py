@@ -73,6 +73,14 @@ ENVIRONMENTS = {
         {**VERTEX, **TORCHRUN, "RANK": "1", "CLUSTER_SPEC": spec("workerpool0", 0, POOLS)},
         ON_VERTEX | {"is_chief": False},
     ),
+    "lightning's first process": ({"LOCAL_RANK": "0", "NODE_RANK": "0", "WORLD_SIZE": "2"}, {}),
+    "lightning's second process": ({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "2"}, helper("worker", 1)),
+    "a process that lightning spawns": ({"LOCAL_RANK": "2"}, helper("worker", 2)),
+    "lightning's second machine": ({"LOCAL_RANK": "0", "NODE_RANK": "1", "WORLD_SIZE": "4"}, helper("worker")),
+    "lightning's second process, with the primary's RANK": (
+        {**VERTEX, **TORCHRUN, "RANK": "0", "CLUSTER_SPEC": spec("workerpool0", 0, POOLS)},
+        ON_VERTEX | {"is_chief": False},
+    ),
     "some other program's RANK": ({"RANK": "captain"}, {}),
 }
 
@@ -130,8 +138,16 @@ def test_a_malformed_variable_is_named_once_and_its_value_is_not(given, caplog, 
     assert name in warning and "SECRET" not in warning
 
 
+def test_lightnings_processes_do_not_share_their_files_names(given):
+    names = set()
+    for local_rank in "012":
+        given({"LOCAL_RANK": local_rank})
+        names.add(job.attempt_name())
+    assert len(names) == 3
+
+
 def test_a_malformed_rank_is_named(given, caplog):
-    assert given({**TORCHRUN, "RANK": "-1"}) == LAPTOP
+    assert given({"WORLD_SIZE": "4", "RANK": "-1"}) == LAPTOP
     assert "RANK" in caplog.text
 
 

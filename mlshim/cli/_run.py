@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from mlshim import settings
+from mlshim import job, settings
 from mlshim.cli._main import UserError, command_parser, job_dir_words
 from mlshim.watch import _parent, _signals
 
@@ -45,7 +45,7 @@ def _command(argv: list[str]) -> list[str]:
         module, *rest = [first[2:], *rest] if first != "-m" else rest or [""]
         if not module or module.startswith("-"):
             raise UserError("-m needs the name of a module, as in `mlshim run -m trainer.task`")
-        return ["-m", module, *job_dir, *rest]
+        return ["-m", module, *_placed(job_dir, rest)]
     if first.startswith("-"):
         raise UserError(
             f"{first.partition('=')[0]} is not an option of `mlshim run`: put the trainer's flags after its name"
@@ -55,7 +55,19 @@ def _command(argv: list[str]) -> list[str]:
             raise UserError(f"leave out {first!r}: `mlshim run` takes its place")
         is_name = not first.endswith(".py") and all(part.isidentifier() for part in first.split("."))
         raise UserError(f"there is no file {first!r}" + (f": for a module, write `-m {first}`" if is_name else ""))
-    return [first, *job_dir, *rest]
+    return [first, *_placed(job_dir, rest)]
+
+
+def _placed(job_dir: list[str], words: list[str]) -> list[str]:
+    """Add a `--job-dir` that stood before `run`. A launcher passes on only what follows the program that it starts."""
+    for at, word in enumerate(words):
+        if word.endswith(".py") or word in ("-m", "--module"):
+            later = words[at:]
+            if job.flag_value("job-dir", later):
+                break
+            end = at + later.index("--") if "--" in later else len(words)
+            return [*words[:end], *job_dir, *words[end:]]
+    return [*job_dir, *words]
 
 
 def main(argv: list[str]) -> int:

@@ -7,15 +7,17 @@ import contextlib
 import functools
 import re
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 from mlshim import _notices, lifecycle
-from mlshim.flags import _absl
-from mlshim.flags._grammar import MANY, Argument, Grammar, UsageError
+from mlshim.flags import _absl, _own
+from mlshim.flags._grammar import MANY, Argument, Grammar, Part, Trial, UsageError
 from mlshim.flags._outcome import announce
-from mlshim.flags._repair import Repaired, repair
+from mlshim.flags._reader import Repaired
+from mlshim.flags._repair import repair
 from mlshim.flags._values import as_integer, truth
 
 _COUNTS: Mapping[object, tuple[int, int]] = {
@@ -38,6 +40,11 @@ _one_at_a_time = threading.RLock()
 def busy() -> bool:
     """Whether a repaired parse is under way. Its subparsers and actions parse too, and are not repaired again."""
     return _busy.get()
+
+
+class Discard(argparse.Action):
+    def __call__(self, *_: Any) -> None:
+        """Positionals belong to a parser that we were not given."""
 
 
 class Parse:
@@ -72,7 +79,9 @@ class Parse:
                 return plain(words, namespace, *more, **options)
             del vars(parser)["_parse_known_args"]  # An action may copy the parser, or call it with a file's words.
             try:
-                namespace, extras = plain(self._repair(words, namespace), namespace, *more, **options)
+                words = self._repair(words, namespace)
+                with _repairing_values(parser):
+                    namespace, extras = plain(words, namespace, *more, **options)
             finally:
                 vars(parser)["_parse_known_args"] = step
             return namespace, self._finish(namespace, extras)
@@ -88,19 +97,24 @@ class Parse:
         """Call `parse_known_intermixed_args`. It hides half the grammar from each of two passes, so repair first."""
         with _parsing():
             try:
-                words = self._repair(list(words), namespace)
+                words = self._repair(list(words), namespace, intermixed=True)
             except argparse.ArgumentError as error:
                 if not self._parser.exit_on_error:
                     raise
                 self._parser.error(str(error))
-            namespace, extras = plain(words, namespace)
+            with _repairing_values(self._parser):
+                namespace, extras = plain(words, namespace)
         return namespace, self._finish(namespace, extras)
 
-    def _repair(self, words: list[str], namespace: Any) -> list[str]:
-        if self._parser.fromfile_prefix_chars:
-            words = self._parser._read_args_from_files(words)
+    def _repair(self, words: list[str], namespace: Any, *, intermixed: bool = False) -> list[str]:
+        parser = self._parser
+        if not type(parser).__module__.startswith("traitlets."):  # That one is the kernel's own parser.
+            words = _own.without_kernel_file(words)
+        if parser.fromfile_prefix_chars:
+            words = parser._read_args_from_files(words)
+        grammar = _grammar(parser, namespace, self._wants_unknown)
         try:
-            self.repaired = repair(words, _grammar(self._parser, namespace, self._wants_unknown))
+            self.repaired = repair(words, grammar, functools.partial(_try, parser, grammar, intermixed=intermixed))
             self._announce(self.repaired)
         except UsageError as error:
             raise argparse.ArgumentError(None, str(error)) from None
@@ -112,8 +126,118 @@ class Parse:
                 setattr(namespace, action.dest, not action.const)
         from_subparsers = getattr(namespace, argparse._UNRECOGNIZED_ARGS_ATTR, [])
         for leftovers in (extras, from_subparsers):
-            leftovers[:] = [word for word in leftovers if word[2:] != _SEPARATOR]
+            leftovers[:] = _without_separators(leftovers)
         return self.repaired.returned + extras
+
+
+def _without_separators(words: list[str]) -> list[str]:
+    return [word for word in words if word[2:] != _SEPARATOR]
+
+
+@contextlib.contextmanager
+def _repairing_values(parser: argparse.ArgumentParser) -> Iterator[None]:
+    """Respell a value only once its `type` has refused it, so that a value which it takes is converted once."""
+    plain, own = parser._get_values, vars(parser).get("_get_values")
+
+    def get_values(action: argparse.Action, words: list[str]) -> Any:
+        kind = parser._registry_get("type", action.type, action.type)
+        if not busy():  # Another thread is using the same parser.
+            return plain(action, words)
+        if isinstance(action, argparse._SubParsersAction):
+            for command in {action._name_parser_map.get(word) for word in words[:2]} - {None}:
+                subcommands.enter_context(_repairing_values(command))  # type: ignore[arg-type]
+            return plain(action, words)
+        if hasattr(action, "_flag_instance"):  # absl's action converts the value itself.
+            return plain(action, [_absl.repair_value(action._flag_instance, word) for word in words])
+        if kind is bool:
+            return plain(action, [word if word == "--" else _for_bool(action, word) for word in words])
+        try:
+            return plain(action, list(words))
+        except argparse.ArgumentError:
+            respelled = [as_integer(word, functools.partial(_convert, parser, action, kind)) for word in words]
+            if respelled == words:
+                raise
+            return plain(action, respelled)
+
+    vars(parser)["_get_values"] = get_values
+    try:
+        with contextlib.ExitStack() as subcommands:
+            yield
+    finally:
+        del vars(parser)["_get_values"]
+        if own is not None:
+            vars(parser)["_get_values"] = own
+
+
+def _convert(parser: argparse.ArgumentParser, action: argparse.Action, kind: Any, word: str) -> None:
+    if isinstance(kind, argparse.FileType):
+        raise ValueError(word)  # Converting would open it.
+    parser._check_value(action, kind(word))
+
+
+class _Refused(Exception):
+    """In a trial, argparse would exit with an error."""
+
+
+class _Answered(Exception):
+    """In a trial, argparse would print its help or version, and read no further."""
+
+
+def _try(
+    parser: argparse.ArgumentParser, grammar: Grammar, words: list[str], *, intermixed: bool = False
+) -> Trial | None:
+    trial = Trial()
+    try:
+        trial.leftovers = _without_separators(_dry_run(parser, grammar, words, trial, intermixed))
+    except (_Refused, argparse.ArgumentError):
+        return None
+    except _Answered:
+        return Trial()
+    return None if trial.leftovers and grammar.unknown == "drop" else trial
+
+
+def _dry_run(parser: Any, grammar: Grammar, words: list[str], trial: Trial, intermixed: bool = False) -> list[str]:
+    """Have a twin of the parser share out the words, fill in `trial`, and return the leftovers."""
+    given: list[object] = []
+    from_command: list[str] = []
+    trial.parts.append(Part(grammar, len(words), given))
+
+    def get_values(action: argparse.Action, values: list[str]) -> str:
+        given.append(action)
+        kind = parser._registry_get("type", action.type, action.type)
+        if isinstance(action, argparse._HelpAction | argparse._VersionAction):
+            raise _Answered
+        if isinstance(action, argparse._SubParsersAction):
+            name, *rest = values[1:] if values[0] == "--" else values
+            if (command := grammar.command(name)) is None:
+                raise _Refused
+            from_command.extend(_dry_run(action._name_parser_map[name], command, rest, trial))
+            return argparse.SUPPRESS
+        trial.remainder += len(values) if action.nargs in _TO_THE_END else 0
+        if not action.option_strings and (kind in (int, float, str) or action.type is None):
+            convert = functools.partial(_convert, parser, action, kind)
+            try:
+                for value in values:
+                    if value != "--":
+                        convert(as_integer(value, convert))
+            except ValueError:
+                raise _Refused from None
+        return argparse.SUPPRESS  # argparse then calls no action.
+
+    def refuse(message: str) -> NoReturn:
+        raise _Refused
+
+    twin = object.__new__(type(parser))
+    vars(twin).update(vars(parser), _get_values=get_values, error=refuse, _mlshim_dry_run=True)
+    # With no flags in these lists, none is required, excluded or has its default converted.
+    twin._actions = [action for action in parser._actions if not action.option_strings]
+    twin._mutually_exclusive_groups = []
+    twin._get_value = lambda action, word: word
+    twin._warning = lambda message: None
+    for name in ("parse_known_args", "parse_known_intermixed_args", "_parse_known_args"):  # A subclass's may act.
+        setattr(twin, name, types.MethodType(getattr(argparse.ArgumentParser, name), twin))
+    _, leftovers = (twin.parse_known_intermixed_args if intermixed else twin.parse_known_args)(list(words))
+    return [*leftovers, *from_command]
 
 
 @contextlib.contextmanager
@@ -149,7 +273,9 @@ def _grammar(parser: argparse.ArgumentParser, namespace: Any, wants_unknown: boo
         flags,
         positionals,
         command_names=commands,
-        command=lambda name: _grammar(commands[name], None, wants_unknown) if name in commands else None,
+        command=functools.cache(
+            lambda name: _grammar(commands[name], None, wants_unknown) if name in commands else None
+        ),
         unknown="return" if wants_unknown else "drop",
         prefixes=parser.prefix_chars,
         # Some versions of Python complete `-lon` to `-long` even where abbreviations are off.
@@ -176,34 +302,30 @@ def _flags(parser: argparse.ArgumentParser, action: argparse.Action, namespace: 
     no = "--no" if hasattr(action, "_flag_instance") else "--no-"  # absl's own argparse parser writes `--noname`.
     negations = {no + name[2:]: name for name in names if no + name[2:] in names}
     if action.nargs == 0 and negations and not isinstance(action, argparse._StoreConstAction):
-        off, on = (Argument(0, 0, switch=True, opposite=name) for name in reversed(next(iter(negations.items()))))
+        pair = reversed(next(iter(negations.items())))
+        off, on = (Argument(0, 0, switch=True, opposite=name, required=action.required, source=action) for name in pair)
         return {name: off if name in negations else on for name in names}
     flag = _argument(parser, action)
     # Later releases of 3.12 and 3.13 allow it where `nargs` is a number.
     flag.takes_flags = bool(re.fullmatch(parser._get_nargs_pattern(action), "O" * flag.least))
     flag.switch = isinstance(action, argparse._StoreConstAction) and isinstance(action.const, bool)
     flag.opposite = names[0] if action.required else None  # It has to be seen; its value is put right afterwards.
-    default = getattr(namespace, action.dest, action.default)  # Perhaps an array, which `==` cannot be asked about.
-    unset = default is None or (isinstance(default, str) and default in ("", argparse.SUPPRESS))
-    exclusive = any(action in group._group_actions for group in parser._mutually_exclusive_groups)
-    flag.has_default = exclusive or not (action.required or unset)
+    flag.required, flag.default = action.required, getattr(namespace, action.dest, action.default)
+    groups = [group._group_actions for group in parser._mutually_exclusive_groups]
+    flag.excludes = [other for group in groups if action in group for other in group]
     return dict.fromkeys(names, flag)
 
 
 def _argument(parser: argparse.ArgumentParser, action: argparse.Action) -> Argument:
     least, most = (action.nargs, action.nargs) if isinstance(action.nargs, int) else _COUNTS[action.nargs]
-    argument = Argument(least, most, takes_rest=action.nargs in _TO_THE_END, source=action)
-    kind = parser._registry_get("type", action.type, action.type)
-    if argument.takes_rest or not most or isinstance(kind, argparse.FileType):
-        return argument
-    argument.converts = kind in (int, float)
-    if kind is bool:
-        argument.repair = functools.partial(_for_bool, action)
-    elif hasattr(action, "_flag_instance"):
-        argument.repair = functools.partial(_absl.repair_value, action._flag_instance)
-    else:
-        argument.repair = lambda word: as_integer(word, lambda text: parser._check_value(action, kind(text)))
-    return argument
+    return Argument(
+        least,
+        most,
+        converts=parser._registry_get("type", action.type, action.type) in (int, float),
+        takes_rest=action.nargs in _TO_THE_END,
+        discards=isinstance(action, Discard),
+        source=action,
+    )
 
 
 def _for_bool(action: argparse.Action, word: str) -> str:

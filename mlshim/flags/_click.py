@@ -6,20 +6,74 @@ import functools
 from typing import Any
 
 from mlshim.flags import _own
-from mlshim.flags._grammar import MANY, Argument, Grammar, UsageError
+from mlshim.flags._grammar import MANY, Argument, Grammar, Part, Trial, UsageError
 from mlshim.flags._outcome import announce
 from mlshim.flags._repair import repair
 from mlshim.flags._values import as_integer
+
+# Types whose conversion does nothing but convert.
+_PURE = ("integer", "integer range", "float", "float range", "boolean", "choice")
 
 
 def repair_words(context: Any, words: list[str]) -> list[str]:
     """Repair the words for the outermost command, and for the subcommands that they name."""
     try:
-        repaired = repair(_own.resume(words) or [], _grammar(context))
+        repaired = repair(_own.without_kernel_file(words), _grammar(context), functools.partial(_try, context))
     except UsageError as error:
         context.fail(str(error))
     announce(repaired)
     return repaired.words
+
+
+def _try(context: Any, words: list[str]) -> Trial | None:
+    import click
+
+    trial = Trial()
+    try:
+        _dry_run(context, words, trial)
+    except click.UsageError:
+        return None
+    return trial
+
+
+def _dry_run(context: Any, words: list[str], trial: Trial) -> list[str]:
+    """Have click share out the words, which calls no callback. Returns those for the next command of a chain."""
+    command = context.command
+    values, rest, _ = command.make_parser(context).parse_args(args=list(words))
+    given: list[object] = []
+    trial.parts.append(Part(_grammar(context), len(words), given))
+    for parameter in command.get_params(context):
+        texts = _texts(values.get(parameter.name))
+        given += [parameter] if texts else []
+        if parameter.type.name != "filename" and any(_repair_value(context, parameter, t) != t for t in texts):
+            context.fail("a value needs respelling")
+        if parameter.param_type_name == "argument":
+            if parameter.required and not (texts or parameter.resolve_envvar_value(context)):
+                context.fail("an argument is missing")
+            for text in texts if parameter.type.name in _PURE else ():
+                parameter.type.convert(text, parameter, context)
+            trial.leftovers += texts if context.ignore_unknown_options else []
+    if hasattr(command, "get_command"):
+        while rest:
+            if (inner := _context_for(context, rest[0])) is None:
+                context.fail("no such command")
+            rest = _dry_run(inner, rest[1:], trial)
+    elif not _is_chained(context):
+        if rest and not context.allow_extra_args:
+            context.fail("too many arguments")
+        trial.leftovers += rest
+        return []
+    return list(rest)
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _is_chained(context: Any) -> bool:
+    return context.parent is not None and getattr(context.parent.command, "chain", False)
 
 
 def _grammar(context: Any) -> Grammar:
@@ -31,13 +85,15 @@ def _grammar(context: Any) -> Grammar:
         else:
             positionals.append(_argument(context, parameter))
     # In a chain, what follows a subcommand is another of its group's.
-    group = context.parent if context.parent and getattr(context.parent.command, "chain", False) else context
+    group = context.parent if _is_chained(context) else context
     is_group = hasattr(group.command, "get_command")
+    if context.allow_extra_args and not is_group:
+        positionals.append(Argument(0, MANY))
     return Grammar(
         flags,
         positionals,
         command_names=group.command.list_commands(group) if is_group else (),
-        command=lambda name: _subcommand(group, name) if is_group else None,
+        command=functools.cache(lambda name: _subcommand(group, name) if is_group else None),
         chains=getattr(group.command, "chain", False),
         unknown="leave" if context.ignore_unknown_options else "drop",
         prefixes="".join({"-", *(name[0] for name in flags)}),
@@ -47,12 +103,21 @@ def _grammar(context: Any) -> Grammar:
 
 
 def _subcommand(group: Any, name: str) -> Grammar | None:
-    command = group.command.get_command(group, name)
-    if command is None and group.token_normalize_func:
-        command = group.command.get_command(group, group.token_normalize_func(name))
-    if command is None:
+    context = _context_for(group, name)
+    return context and _grammar(context)
+
+
+def _context_for(group: Any, name: str) -> Any:
+    import click
+
+    if name.startswith("-"):  # click would parse it as the group's option, and might print the help.
         return None
-    return _grammar(command.context_class(command, info_name=name, parent=group, **command.context_settings))
+    try:
+        command = group.command.resolve_command(group, [name])[1]
+    except click.UsageError:
+        return None
+    chained = {"allow_extra_args": True, "allow_interspersed_args": False} if group.command.chain else {}
+    return command.context_class(command, info_name=name, parent=group, **{**command.context_settings, **chained})
 
 
 def _flags(context: Any, option: Any) -> dict[str, Argument]:
@@ -67,16 +132,15 @@ def _flags(context: Any, option: Any) -> dict[str, Argument]:
     flag.least = 0 if option._flag_needs_value else flag.most
     if option._flag_needs_value and isinstance(option.flag_value, str | int | float):
         flag.implied = str(option.flag_value)
-    # Newer versions of click mark "no default" with an enum member.
-    unset = option.default is None or str(option.default) in ("", "Sentinel.UNSET")
-    configured = option.resolve_envvar_value(context) or option.name in (context.default_map or ())
-    flag.has_default = bool(configured) or not unset
+    flag.default = (context.default_map or {}).get(option.name, option.default)
+    flag.required = option.required and option.name not in (context.default_map or ())
+    flag.is_set = bool(option.resolve_envvar_value(context))
     return dict.fromkeys(option.opts, flag)
 
 
 def _argument(context: Any, parameter: Any) -> Argument:
     count = parameter.nargs
-    argument = Argument(max(1, count) if parameter.required else 0, MANY if count < 0 else count)
+    argument = Argument(max(1, count) if parameter.required else 0, MANY if count < 0 else count, source=parameter)
     if parameter.type.name != "filename":  # Converting one opens it.
         argument.repair = functools.partial(_repair_value, context, parameter)
     return argument

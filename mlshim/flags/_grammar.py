@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from mlshim.flags._values import is_number
@@ -35,7 +36,14 @@ class Argument:
     """The flag that says false for this switch. Without one, false leaves the switch out."""
     implied: str | None = None
     """The value that the flag stands for alone, where the parser has no separator to end it with."""
-    has_default: bool = True
+    required: bool = False
+    default: object = None
+    is_set: bool = False
+    """The user has given it a value, though not in these words."""
+    excludes: Collection[object] = ()
+    """The sources of the flags that may not be given with it."""
+    discards: bool = False
+    """Nobody sees what this positional takes."""
     source: Any = None
     """The library's own object."""
 
@@ -49,6 +57,35 @@ class Match(NamedTuple):
     value: str | None = None
 
 
+class Part(NamedTuple):
+    """The share of a command line that goes to one parser or subcommand."""
+
+    grammar: Grammar
+    length: int
+    """How many words there are from its first to the end of the line."""
+    given: Collection[object]
+    """The sources of the flags among them."""
+
+
+@dataclass
+class Trial:
+    """How the library itself reads a command line that it accepts. No action, callback or `type` of the user's ran."""
+
+    parts: list[Part] = field(default_factory=list)
+    leftovers: list[str] = field(default_factory=list)
+    """Words that the caller gets back unread."""
+    remainder: int = 0
+    """How many words at the end are taken as they stand, to be passed on."""
+
+    @property
+    def lacks_a_required_flag(self) -> bool:
+        return any(
+            flag.required and not flag.is_set and flag.source not in part.given
+            for part in self.parts
+            for flag in part.grammar.flags.values()
+        )
+
+
 @dataclass
 class Grammar:
     """One parser, or one subcommand."""
@@ -60,7 +97,9 @@ class Grammar:
     chains: bool = False
     """Several subcommands may follow one another."""
     unknown: Literal["drop", "return", "leave"] = "drop"
-    """Unknown flags are dropped, or wanted: returned apart where a positional would take them, or left in place."""
+    """Unknown flags are dropped, or wanted: left in place, or if that fails returned apart, or only left in place."""
+    declares_positionals: bool = True
+    """If not, the parser takes any number of them, which says nothing of what the program expects."""
     prefixes: str = "-"
     normalize: Callable[[str], str] = str
     """What the parser does to a name before it looks it up."""
@@ -82,13 +121,24 @@ class Grammar:
     def most(self) -> int:
         return sum(positional.most for positional in self.positionals)
 
-    def spelling(self, name: str) -> str | None:
-        """How this parser spells `name`, taking dashes and underscores as one."""
+    def spellings(self, name: str) -> list[str]:
+        """How this parser spells each flag that `name` may stand for, taking dashes and underscores as one."""
         if name in self.flags:
-            return name
+            return [name]
         wanted = _plain(self.normalize(name))
         alike = [declared for declared in self.flags if _plain(self.normalize(declared)) == wanted]
-        return alike[0] if len({self.flags[declared] for declared in alike}) == 1 else None
+        return list({self.flags[declared]: declared for declared in reversed(alike)}.values())[::-1]
+
+    def match(self, word: str) -> Match | None:
+        """The flag that the parser itself takes `word` for, or else the one that it spells differently."""
+        if word.partition("=")[0] in self.flags:
+            return self.exact(word)
+        try:
+            return self.shortened(word) or self.exact(word)
+        except UsageError:
+            if exact := self.exact(word):
+                return exact
+            raise
 
     def exact(self, word: str) -> Match | None:
         if word in self.flags:
@@ -96,8 +146,7 @@ class Grammar:
         if not self.is_dashed(word):
             return None
         name, equals, value = word.partition("=")
-        declared = self.spelling(name)
-        return Match(self.flags[declared], declared, equals, value if equals else None) if declared else None
+        return self._only(name, self.spellings(name), equals, value)
 
     def shortened(self, word: str) -> Match | None:
         """An abbreviation, or a cluster of one-letter flags."""
@@ -109,12 +158,12 @@ class Grammar:
             return self._cluster(word)
         if not self.abbreviates(word):
             return None
-        longer = [declared for declared in self.flags if declared.startswith(name)]
-        if not longer:
-            longer = [declared for declared in self.flags if _plain(declared).startswith(_plain(name))]
-        if len({self.flags[declared] for declared in longer}) > 1:
-            raise UsageError(f"ambiguous option: {name} could match {', '.join(longer)}")
-        return Match(self.flags[longer[0]], longer[0], equals, value if equals else None) if longer else None
+        return self._only(name, [declared for declared in self.flags if declared.startswith(name)], equals, value)
+
+    def _only(self, name: str, declared: list[str], equals: str, value: str) -> Match | None:
+        if len({self.flags[each] for each in declared}) > 1:
+            raise UsageError(f"ambiguous option: {name} could match {', '.join(declared)}")
+        return Match(self.flags[declared[0]], declared[0], equals, value if equals else None) if declared else None
 
     def _cluster(self, word: str) -> Match:
         for end in range(2, len(word) + 1):
@@ -142,12 +191,26 @@ class Grammar:
         # argparse takes any undeclared word with a space for a value. `--note=a b` is one only where a value is due.
         return self.shortened(word) is not None or (not value_due and " " not in word.partition("=")[0])
 
+    def run_together(self, word: str) -> Match | None:
+        """The flag at the start of a word such as "--epochs 7", which quotes have joined to its value."""
+        head, space, _ = word.partition(" ")
+        return self.exact(head) if space and "=" not in head else None
+
+    def near_miss(self, name: str) -> str | None:
+        """A stricter likeness than a suggestion needs, for a flag that may be some other parser's."""
+        return probably_meant(name, self.flags, 0.82)
+
 
 def _plain(name: str) -> str:
     return name.replace("_", "-")
 
 
 def probably_meant(name: str, declared: Collection[str], likeness: float = 0.7) -> str | None:
+    return _closest(name, tuple(declared), likeness)
+
+
+@functools.lru_cache(256)  # Each reading of a line asks again.
+def _closest(name: str, declared: tuple[str, ...], likeness: float) -> str | None:
     # The longest spelling of each goes in last, so that absl's `--epochs` is offered and not its `-epochs`.
     bare = {_plain(flag).lstrip("-").lower(): flag for flag in sorted(declared, key=len)}
     closest = difflib.get_close_matches(_plain(name).lstrip("-").lower(), bare, 1, likeness)

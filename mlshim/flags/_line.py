@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from mlshim.flags._grammar import Argument, Grammar, Match, UsageError, probably_meant
+from mlshim.flags._grammar import Argument, Grammar, Match
 from mlshim.flags._values import is_number, truth
 
 
@@ -22,6 +22,8 @@ class Unknown:
     """An undeclared flag, with the words taken for its values."""
 
     words: list[str]
+    stays: bool
+    """It is written back where it stood."""
 
     @property
     def name(self) -> str:
@@ -30,11 +32,9 @@ class Unknown:
 
 @dataclass(eq=False)
 class Free:
-    """A positional word, unless the flag before it turns out to own it."""
+    """A positional word."""
 
     word: str
-    after: Known | Unknown | None = None
-    likely_value: bool = False
 
 
 @dataclass
@@ -43,7 +43,6 @@ class Line:
     items: list[Known | Unknown | Free] = field(default_factory=list)
     rest: list[str] = field(default_factory=list)
     """Words that pass through untouched: a subcommand's name, a remainder, or `--` and all after it."""
-    returned: list[Unknown] = field(default_factory=list)
 
     @property
     def free(self) -> list[Free]:
@@ -64,56 +63,11 @@ class Line:
             return 0
         return len(self.rest) - ("--" in self.rest)
 
-    def settle(self) -> None:
-        """Give each doubtful word to its flag or to the positionals, by how many words those need and can hold."""
-        if self.grammar.unknown == "return":
-            self._return_unknown()
-        passed = self._passed
-        for free in self.free:
-            if free.likely_value and len(self.free) + passed > self.grammar.least:
-                self._give_to_flag(free)
-        surplus = max(0, len(self.free) + passed - self.grammar.most)
-        doubtful = [free for free in self.free if free.after and not self._is_wanted(free.after)]
-        # A `1` or `no` after a switch is better evidence than any word after an unknown flag.
-        doubtful.sort(key=lambda free: isinstance(free.after, Unknown))
-        if 0 < surplus < len(doubtful):
-            kind = type(doubtful[surplus].after)
-            rivals = {free.after for free in doubtful if type(free.after) is kind}
-            if len(rivals) > 1 and doubtful[surplus - 1].after in rivals:
-                raise UsageError("cannot tell the flags' values from the positional arguments: put the latter first")
-        for free in doubtful[:surplus]:
-            self._give_to_flag(free)
-
-    def _is_wanted(self, flag: Known | Unknown) -> bool:
-        return isinstance(flag, Unknown) and self.grammar.unknown != "drop"
-
-    def _give_to_flag(self, free: Free) -> None:
-        self.items.remove(free)
-        if isinstance(free.after, Known):
-            free.after.on = bool(truth(free.word))
-        elif free.after:
-            free.after.words.append(free.word)
-
-    def _return_unknown(self) -> None:
-        """Set aside the unknown flags whose values a positional would take in place of its own word.
-
-        The caller may know these flags as switches, so one keeps the next word only if that leaves no positional short.
-        """
-        grammar = self.grammar
-        firsts = {flag: next((free for free in self.free if free.after is flag), None) for flag in self.unknown}
-        enough = len(self.free) - sum(map(bool, firsts.values())) >= grammar.most
-        filled = 0
-        for item in list(self.items):
-            if isinstance(item, Free):
-                filled += item in self.items
-            elif isinstance(item, Unknown) and (filled < grammar.most or grammar.command_names):
-                value = firsts[item]
-                if value and len(self.free) > grammar.least and (enough or is_typo(item, grammar)):
-                    self._give_to_flag(value)
-                elif value:
-                    continue
-                self.items.remove(item)
-                self.returned.append(item)
+    @property
+    def room(self) -> int:
+        """How many more words the positionals can use."""
+        most = sum(positional.most for positional in self.grammar.positionals if not positional.discards)
+        return max(0, most - len(self.free))
 
     def words(self) -> list[str]:
         grammar = self.grammar
@@ -132,7 +86,7 @@ class Line:
                 taker = next(takers, None)
                 words.append(self._value(taker, item.word) if taker else item.word)
                 wants_more = False
-            elif grammar.unknown != "drop":
+            elif item.stays:
                 words += item.words
                 wants_more = False
         if wants_more and grammar.separator and self.rest[:1] not in ([], ["--"]):
@@ -171,8 +125,3 @@ class Line:
             joiner = "=" if head in self.grammar.flags or head[1] in self.grammar.prefixes else ""
             return [head + joiner + flag.repair(known.values[0])]
         return [head, *(self._value(flag, word) for word in known.values)]
-
-
-def is_typo(flag: Unknown, grammar: Grammar) -> bool:
-    """A stricter likeness than a suggestion needs, for a flag that may be some other parser's."""
-    return probably_meant(flag.name, grammar.flags, 0.82) is not None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from mlshim import _notices, job
 from mlshim.flags._grammar import UsageError
-from mlshim.flags._repair import VERBOSITY, Repaired
+from mlshim.flags._reader import VERBOSITY, Repaired
 
 
 def announce(
@@ -28,8 +28,7 @@ def announce(
         said.append(f"left over after parsing: {_listed(repaired.typos)}")
     if level is not None and not knows_verbosity:
         said.append(f"{VERBOSITY} is not one of the trainer's flags, so it only sets the log level")
-    if repaired.kept_default_dir:
-        said.append("--job-dir keeps the trainer's default, though AIP_MODEL_DIR is set: pass --job-dir to write there")
+    said += repaired.cautions
     if said:
         warn("; ".join(said))
     if level is not None:  # Last, or `--verbosity ERROR` would hide the warning.

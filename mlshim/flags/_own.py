@@ -6,20 +6,23 @@ string objects, while a list written in code, or a `sys.argv` that a test puts i
 
 from __future__ import annotations
 
+import os
+import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+
+_KERNEL = re.compile(r"(ipykernel_launcher|colab_kernel_launcher|ipykernel[/\\]__main__)(\.py)?$")
 
 _argv: list[str] = getattr(sys, "argv", [])
 _words = list(_argv)
 _leftovers: list[str] | None = None
-_absorbed: Mapping[str, str] = {}
 
 
 def remember() -> None:
     """Take `sys.argv` as it is now for the process's command line."""
-    global _argv, _words, _leftovers, _absorbed
+    global _argv, _words, _leftovers
     _argv = getattr(sys, "argv", [])
-    _words, _leftovers, _absorbed = list(_argv), None, {}
+    _words, _leftovers = list(_argv), None
 
 
 def is_own(words: Sequence[str] | None) -> bool:
@@ -34,20 +37,24 @@ def is_own(words: Sequence[str] | None) -> bool:
     return _share_a_flag(words, [*_words, *_argv])
 
 
-def hand_on(leftovers: Sequence[str], absorbed: Mapping[str, str]) -> None:
-    """Note what a partial parse left over and what it absorbed, since the next parser may declare the latter."""
-    global _leftovers, _absorbed
-    _leftovers, _absorbed = list(leftovers), dict(absorbed)
+def hand_on(leftovers: Sequence[str]) -> None:
+    """Note what a partial parse left over, since the next parser may be given that."""
+    global _leftovers
+    _leftovers = list(leftovers)
 
 
-def resume(args: Iterable[str] | None) -> list[str] | None:
-    """`args`, with the flags put back that an earlier parser absorbed from them."""
-    words = None if args is None else list(args)
-    current = sys.argv[1:] if words is None else words
-    if _leftovers is None or not (current == _leftovers or _share_a_flag(current, _leftovers)):
-        return words
-    lost = [f"{name}={value}" for name, value in _absorbed.items() if not any(_is_flag(word, name) for word in current)]
-    return lost + current if lost else words
+def without_kernel_file(words: Sequence[str]) -> list[str]:
+    """`words`, less the `-f FILE` that a notebook's kernel was started with. VS Code writes it `--f=FILE`."""
+    launched = bool(_KERNEL.search(next(iter(getattr(sys, "argv", [])), "")))
+    if launched or "ipykernel" in sys.modules:
+        for at, word in enumerate(words):
+            if word in ("-f", "--f") or _is_flag(word, "-f") or _is_flag(word, "--f"):
+                flag = words[at : at + (1 if "=" in word else 2)]
+                file = word.partition("=")[2] or flag[-1]
+                # nbconvert and papermill give the file a temporary name.
+                if re.fullmatch(r"kernel-.*\.json", os.path.basename(file)) or (launched and flag[-1] in sys.orig_argv):
+                    return [*words[:at], *words[at + len(flag) :]]
+    return list(words)
 
 
 def _share_a_flag(words: Sequence[object], others: Sequence[str]) -> bool:

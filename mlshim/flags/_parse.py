@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from mlshim import _notices, job
 from mlshim.flags import _checks, _namespace, _own
-from mlshim.flags._argparse import Parse, busy
-from mlshim.flags._repair import JOB_DIR, VERBOSITY
+from mlshim.flags._argparse import Discard, Parse, busy
+from mlshim.flags._reader import JOB_DIR, VERBOSITY
+
+# Methods that call `parse_known_args` only to raise their own error for leftovers, and the keyword that stops them.
+_REFUSE_LEFTOVERS = {"parse_args_into_dataclasses": "return_remaining_strings"}  # Hugging Face's HfArgumentParser.
 
 
 def parse_args(
@@ -29,21 +33,16 @@ def parse_args(
     bare = parser is None
     if parser is None:
         parser = argparse.ArgumentParser(add_help=False)
-        parser.add_argument("words", nargs="*", action=_Discard, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        parser.add_argument("words", nargs="*", action=Discard, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     elif not isinstance(parser, argparse.ArgumentParser):
         raise TypeError(
             f"parser must be an argparse.ArgumentParser, not {type(parser).__name__}: "
             "give a list of words as args=[...], and for absl or click call mlshim.install()"
         )
     parse = Parse(parser, strict=strict, knows_verbosity=bare)
-    words = _own.resume(args)
+    words = None if args is None else list(args)
     _namespace.forget(namespace)
     return _complete(parse, parse.run(lambda: parser.parse_args(words, namespace)), bare=bare)
-
-
-class _Discard(argparse.Action):
-    def __call__(self, *_: Any) -> None:
-        """Positionals belong to a parser that we were not given."""
 
 
 class ArgumentParser(argparse.ArgumentParser):
@@ -88,8 +87,9 @@ def _call(
     warn: Callable[[str], None],
 ) -> tuple[Parse, Any]:
     wants_unknown = "known" in method
-    parse = Parse(parser, wants_unknown=wants_unknown, warn=warn)
-    words = _own.resume(args)
+    refuses = wants_unknown and _caller_refuses_leftovers(parser)
+    parse = Parse(parser, wants_unknown=wants_unknown and not refuses, strict=refuses, warn=warn)
+    words = None if args is None else list(args)
     _namespace.forget(namespace)
     if "intermixed" in method:
         known = plain if wants_unknown else parser.parse_known_intermixed_args
@@ -101,8 +101,15 @@ def _call(
     else:
         result = parse.run(functools.partial(plain, words, namespace))
     if wants_unknown and _own.is_own(words):
-        _own.hand_on(result[1], parse.repaired.absorbed)
+        _own.hand_on(result[1])
     return parse, result
+
+
+def _caller_refuses_leftovers(parser: argparse.ArgumentParser) -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (keyword := _REFUSE_LEFTOVERS.get(frame.f_code.co_name)) and frame.f_locals.get("self") is parser:
+            return not frame.f_locals.get(keyword)
+    return False
 
 
 def _complete(parse: Parse, namespace: Any, *, bare: bool = False) -> Any:

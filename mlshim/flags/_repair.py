@@ -1,235 +1,162 @@
-"""Rewrites a command line so that the trainer's own parser reads it as it was meant.
+"""Decides which words the trainer's own parser gets: the line as it stands if it parses, or else its only repair.
 
 Nothing here parses for the trainer: types, defaults, help and errors stay with its library.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import islice, pairwise, takewhile
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 from mlshim import job
-from mlshim.flags._grammar import MANY, Grammar, Match, UsageError, probably_meant
-from mlshim.flags._line import Free, Known, Line, Unknown, is_typo
-from mlshim.flags._values import is_number, truth
+from mlshim.flags._grammar import Argument, Grammar, Part, Trial, UsageError
+from mlshim.flags._reader import JOB_DIR, VERBOSITY, Repaired, ServiceFlag, readings, service_flag
 
-JOB_DIR = "--job-dir"
-VERBOSITY = "--verbosity"
+Try = Callable[[list[str]], Trial | None]
+"""A dry run of the library's parser, which gives None if it refuses the words."""
 
-
-@dataclass
-class Repaired:
-    words: list[str] = field(default_factory=list)
-    returned: list[str] = field(default_factory=list)
-    """Unknown flags and their values, set aside for a caller that wants them."""
-    ignored: dict[str, str | None] = field(default_factory=dict)
-    """The name of each flag that was dropped, and the flag probably meant."""
-    typos: dict[str, str | None] = field(default_factory=dict)
-    """Likewise for near misses among the flags that the caller wants back."""
-    absorbed: dict[str, str] = field(default_factory=dict)
-    """The values of `--job-dir` and `--verbosity`, where no parser declares them."""
-    switched_off: list[object] = field(default_factory=list)
-    kept_default_dir: bool = False
+# Each doubtful word may double the number of readings.
+_MOST_READINGS = 2000
+# A URL, which `pathlib` leaves with one slash, or Vertex AI's mount of the buckets.
+_OUTLIVES_THE_MACHINE = re.compile(r"(?!file:)[a-z][a-z0-9]+:/|/gcs/")
 
 
-def repair(words: Iterable[str], grammar: Grammar) -> Repaired:
-    reader = _Reader(grammar)
-    reader.read(deque(words))
-    return reader.finish()
+def repair(words: Sequence[str], grammar: Grammar, attempt: Try) -> Repaired:
+    words = list(words)
+    trial = attempt(words)
+    # A required flag may be among the leftovers, in another spelling.
+    if trial is not None and not (trial.lacks_a_required_flag and any(map(grammar.is_dashed, trial.leftovers))):
+        repaired = Repaired(words)
+    else:
+        repaired, trial = _without_service_flags(words, grammar, attempt) or _only_reading(words, grammar, attempt)
+    if trial is None:  # The parser will say what is wrong, unless it knows more than a dry run shows.
+        named = [match.flag.source for word in repaired.words if (match := grammar.exact(word))]
+        trial = Trial([Part(grammar, len(repaired.words), named)])
+    _review_leftovers(repaired, trial)
+    given = job.flag_value("job-dir", words)
+    if trial.remainder and any(_takers(trial, JOB_DIR)) and not (job.inside_job() or trial.lacks_a_required_flag):
+        # On a laptop, one in the remainder is not the service's: it is only for the program that is launched.
+        given = job.flag_value("job-dir", words[: -trial.remainder])
+    _deliver(repaired, trial, VERBOSITY, repaired.absorbed.pop(VERBOSITY, None), None)
+    _deliver(repaired, trial, JOB_DIR, repaired.absorbed.pop(JOB_DIR, given), job.job_dir(()))
+    return repaired
 
 
-class _Reader:
-    def __init__(self, grammar: Grammar) -> None:
-        self.lines = [Line(grammar)]  # The parser's, then each subcommand's.
-        self.service: dict[str, str] = {}
-        self.result = Repaired()
+def _without_service_flags(words: list[str], grammar: Grammar, attempt: Try) -> tuple[Repaired, Trial] | None:
+    """What the service adds at either end must not change the meaning of a line that parses without it."""
+    for repaired in _trimmed(words) if grammar.unknown != "return" else ():
+        trial = attempt(repaired.words)
+        if trial is not None:
+            # Of two values for one flag the later one wins, so the service's has to stay where it is.
+            twice = any(
+                flag.source in part.given for name in repaired.absorbed for part, _, flag in _takers(trial, name)
+            )
+            return None if twice else (repaired, trial)
+    return None
 
-    @property
-    def line(self) -> Line:
-        return self.lines[-1]
 
-    def read(self, words: deque[str]) -> None:
-        owner: Known | Unknown | None = None
-        while words:
-            grammar, word = self.line.grammar, words[0]
-            if word == "--":
-                self._pass_rest(words)
-            elif not grammar.exact(word) and self._take_service_flag(words):
-                owner = None
-            elif grammar.is_flag(word):
-                owner = self._read_flag(words)
-            elif command := self._command(words, owner):
-                self._enter(words.popleft(), command)
-                owner = None
-            else:
-                free = _free_word(words.popleft(), owner, grammar)
-                self.line.items.append(free)
-                owner = owner if isinstance(owner, Unknown) else None
-                if free.after is None and self._flags_are_over():
-                    self._pass_rest(words)
+def _trimmed(words: list[str]) -> Iterator[Repaired]:
+    """The line with ever more of the service's flags taken off it, from its start and then from its end."""
+    absorbed: dict[str, str] = {}
+    while flag := service_flag(words):
+        words, absorbed = words[flag.length :], {**absorbed, flag.name: flag.value}
+        yield Repaired(words, absorbed=absorbed)
+    last: dict[str, str] = {}
+    while "--" not in words and (flag := service_flag(words[-1:]) or _spaced_service_flag(words[-2:])):
+        words, last = words[: -flag.length], {flag.name: flag.value, **last}
+        yield Repaired(words, absorbed={**absorbed, **last})
 
-    def _command(self, words: deque[str], owner: Known | Unknown | None) -> Grammar | None:
-        grammar, word, count = self.line.grammar, words[0], len(self.line.free)
-        if count < grammar.least or not grammar.command_names:
-            return None
-        # Positionals are greedy: one that has room takes a command's name, if another follows.
-        ahead = takewhile(lambda later: not grammar.is_flag(later), islice(words, 1, None))
-        if count < grammar.most and any(later in grammar.command_names for later in ahead):
-            return None
-        # Asking for a command by name can load it or fail, so a word that may be a flag's value must be a listed one.
-        return grammar.command(word) if word in grammar.command_names or not isinstance(owner, Unknown) else None
 
-    def _flags_are_over(self) -> bool:
-        grammar = self.line.grammar
-        count = sum(free.after is None for free in self.line.free)
-        if grammar.command_names and count > grammar.most:
-            return True  # That word is no command, which the parser will say.
-        return count >= grammar.flags_end_after
+def _spaced_service_flag(pair: list[str]) -> ServiceFlag | None:
+    flag = service_flag(pair)
+    return flag if flag and flag.length == 2 else None
 
-    def _pass_rest(self, words: deque[str]) -> None:
-        """Keep all that is left as it stands, except the flags that the service added before any `--`."""
-        declares_verbosity = self.line.grammar.spelling(VERBOSITY)
-        while words and words[0] != "--":
-            if (declares_verbosity and words[0].startswith(VERBOSITY)) or not self._take_service_flag(words):
-                self.line.rest.append(words.popleft())
-        self.line.rest += words
-        words.clear()
 
-    def _take_service_flag(self, words: deque[str]) -> bool:
-        name, equals, value = words[0].partition("=")
-        name = name.replace("_", "-")
-        if name not in (JOB_DIR, VERBOSITY):
-            return False
-        spaced = not equals and len(words) > 1 and not words[1].startswith("--")
-        value = words[1] if spaced else value
-        if name == VERBOSITY and job.log_level(value) is None:
-            return False
-        if not (equals or spaced):
-            raise UsageError(f"argument {JOB_DIR}: expected one argument")
-        for _ in range(1 + spaced):
-            words.popleft()
-        self.service[name] = value
-        return True
-
-    def _read_flag(self, words: deque[str]) -> Known | Unknown | None:
-        """Read one flag and its values. Returns it if the words that follow may be its values too."""
-        word = words.popleft()
-        line, match = self._find(word)
-        if match is None:
-            return self._read_unknown(word, words)
-        flag, known = match.flag, Known(match)
-        line.items.append(known)
-        if match.value is not None:
-            known.on = not (flag.switch and truth(match.value) is False)
-        elif flag.takes_rest:
-            self._pass_rest(words)
-        else:
-            while words and len(known.values) < flag.most and self._is_value(words[0], known):
-                known.values.append(words.popleft())
-        values = known.values if match.value is None else [match.value]
-        if len(values) == 1 and flag is line.grammar.flags.get(line.grammar.spelling(JOB_DIR) or ""):
-            self.service[JOB_DIR] = values[0]
-        return known if flag.switch and match.value is None else None
-
-    def _find(self, word: str) -> tuple[Line, Match | None]:
-        if match := self.line.grammar.exact(word) or self.line.grammar.shortened(word):
-            return self.line, match
-        if self.line.grammar.unknown == "drop":
-            # A tuner puts its flags last, though they may be the main parser's and not the subcommand's.
-            for line in reversed(self.lines[:-1]):
-                if match := line.grammar.exact(word):
-                    return line, match
-        return self.line, None
-
-    def _is_value(self, word: str, known: Known) -> bool:
-        grammar = self.line.grammar
-        if known.match.flag.takes_flags and len(known.values) < known.match.flag.least:
-            return True
-        if word == "--" or word.partition("=")[0] in (JOB_DIR, "--job_dir"):
-            return False
-        return not grammar.is_flag(word, value_due=len(known.values) < max(1, known.match.flag.least))
-
-    def _read_unknown(self, word: str, words: deque[str]) -> Unknown | None:
-        grammar, unknown = self.line.grammar, Unknown([word])
-        self.line.items.append(unknown)
-        if "=" in word or (grammar.clusters and word[1].isalpha() and is_number(word[2:])):
-            return None
-        if grammar.unknown == "drop" and words and words[0] != "--" and not grammar.is_flag(words[0]):
-            if not _is_the_command(list(words), grammar):
-                unknown.words.append(words.popleft())
-        return unknown
-
-    def _enter(self, name: str, command: Grammar) -> None:
-        self.line.rest.append(name)
-        self.line.settle()
-        self.lines.append(Line(command))
-        for line in self.lines[:-1]:
-            for unknown in line.unknown if line.grammar.unknown == "drop" else ():
-                if command.exact(unknown.words[0]):  # The subcommand's flag, written before its name.
-                    line.items.remove(unknown)
-                    self.read(deque(unknown.words))
-
-    def finish(self) -> Repaired:
-        self.line.settle()
-        self._deliver(JOB_DIR, self.service.get(JOB_DIR), job.job_dir(()))
-        self._deliver(VERBOSITY, self.service.get(VERBOSITY), None)
-        result = self.result
-        declared = [name for line in self.lines for name in line.grammar.flags] + [JOB_DIR]
-        for line in self.lines:
-            result.words += line.words()
-            result.returned += [word for unknown in line.returned for word in unknown.words]
-            last_said = {known.match.flag: known.on for known in line.known}
-            result.switched_off += [flag.source for flag, on in last_said.items() if not on]
-            for unknown in line.returned + line.unknown:
-                meant = probably_meant(unknown.name, declared)
-                if line.grammar.unknown == "drop":
-                    result.ignored[_safe_name(unknown, meant, line.grammar)] = meant
-                elif is_typo(unknown, line.grammar):
-                    result.typos[unknown.name] = meant
-        return result
-
-    def _deliver(self, name: str, given: str | None, fallback: str | None) -> None:
-        """Hand a flag of the service's to each parser that declares it and has not seen it."""
-        declaring = [(line, spelling) for line in self.lines if (spelling := line.grammar.spelling(name))]
-        if given is not None and not declaring:
-            self.result.absorbed[name] = given
-        for line, spelling in declaring:
-            flag = line.grammar.flags[spelling]
-            value = fallback if given is None else given
-            if value is None or not flag.most or any(known.match.flag is flag for known in line.known):
+def _only_reading(words: list[str], grammar: Grammar, attempt: Try) -> tuple[Repaired, Trial | None]:
+    """The one reading that parses. If none does, the usual one, for the parser to refuse in its own words."""
+    usual = None
+    for set_aside in (False, True) if grammar.unknown == "return" else (False,):
+        found: tuple[Repaired, Trial] | None = None
+        for count, reading in enumerate(readings(words, grammar, set_aside=set_aside)):
+            usual = usual or reading
+            if count == _MOST_READINGS:
+                raise UsageError("cannot tell the unknown flags' values from the positional arguments: " + _ADVICE)
+            if reading.far_fetched or (found and _same(found[0], reading)) or not (trial := attempt(reading.words)):
                 continue
-            if given is None and flag.has_default:
-                self.result.kept_default_dir = True
-            else:
-                line.items.insert(0, Known(Match(flag, spelling, "=", value)))
+            if found:
+                raise UsageError(_two_ways(found[0], reading))
+            found = reading, trial
+        if found and not found[0].doubtful:
+            return found
+    assert usual is not None
+    return usual, None
 
 
-def _free_word(word: str, owner: Known | Unknown | None, grammar: Grammar) -> Free:
-    if isinstance(owner, Unknown):
-        numbers = grammar.unknown == "drop" and is_number(word) and is_number(owner.words[-1])
-        return Free(word, owner, likely_value=numbers)
-    if owner and word.lower() in ("true", "false"):
-        return Free(word, owner, likely_value=True)
-    if owner and truth(word) is not None and grammar.most < MANY:
-        return Free(word, owner)
-    return Free(word)
+_ADVICE = "join each flag to its value with `=`, and leave out switches that the program does not declare"
 
 
-def _is_the_command(words: list[str], grammar: Grammar) -> bool:
-    """Whether the first word, which follows an unknown flag, is the subcommand: no later word can be."""
-    if words[0] not in grammar.command_names:
-        return False
-    return grammar.chains or not any(
-        word in grammar.command_names and ("=" in before or not grammar.is_flag(before))
-        for before, word in pairwise(words)
+def _same(one: Repaired, other: Repaired) -> bool:
+    return (one.words, one.switched_off) == (other.words, other.switched_off)
+
+
+def _two_ways(one: Repaired, other: Repaired) -> str:
+    first, second = (
+        " and ".join([choice for choice in this.choices if choice not in that.choices] or this.choices)
+        for this, that in ((one, other), (other, one))
     )
+    return f"the command line is ambiguous: either {first}, or {second}. To say which, {_ADVICE}"
 
 
-def _safe_name(unknown: Unknown, meant: str | None, grammar: Grammar) -> str:
-    """`-pSECRET` may be a flag and its value."""
-    word = unknown.words[0]
-    if len(word) == 2 or word[1] in grammar.prefixes or "=" in word or meant or not grammar.clusters:
-        return unknown.name
-    return f"{word[:2]}..."
+def _review_leftovers(repaired: Repaired, trial: Trial) -> None:
+    """Leftovers are the caller's to use or pass on. Point out those that look meant for this parser."""
+    left = [*repaired.returned, *trial.leftovers]
+    grammars = [part.grammar for part in trial.parts]
+    words = repaired.words[: repaired.words.index("--")] if "--" in repaired.words else repaired.words
+    for word in left:
+        name = re.split("[= ]", word)[0]
+        joined = " " in word.partition("=")[0]
+        if word not in words and word not in repaired.returned:
+            continue
+        if name == VERBOSITY and job.log_level(level := job.flag_value("verbosity", words)) is not None:
+            repaired.absorbed[VERBOSITY] = str(level)
+        elif name.replace("_", "-") == JOB_DIR and not joined:
+            if word == name and job.flag_value("job-dir", words) not in (None, *left):
+                repaired.cautions.append(f"a positional argument took the word after {name}: write {name}=DIR")
+        elif grammars and grammars[0].is_dashed(name):
+            meant = next(filter(None, (grammar.near_miss(name) for grammar in reversed(grammars))), None)
+            if meant and joined:
+                repaired.typos[f'"{name} ..."'] = f"{meant}=..."
+            elif meant and not any(name in grammar.flags for grammar in grammars):
+                repaired.typos[name] = meant
+    for before, word in pairwise(words):
+        switch = any(before in grammar.flags and grammar.flags[before].switch for grammar in grammars)
+        if switch and word.lower() == "false" and word in left:
+            repaired.cautions.append(f"{before} takes no value, so the {word} after it is left over")
+
+
+def _takers(trial: Trial, name: str) -> Iterator[tuple[Part, str, Argument]]:
+    for part in trial.parts:
+        for spelling in part.grammar.spellings(name)[:1]:
+            yield part, spelling, part.grammar.flags[spelling]
+
+
+def _deliver(repaired: Repaired, trial: Trial, name: str, given: str | None, fallback: str | None) -> None:
+    """Hand a flag of the service's to each parser that declares it and has not seen it."""
+    takers = list(_takers(trial, name))
+    if given is not None and not takers:
+        repaired.absorbed[name] = given
+    for part, spelling, flag in takers:  # Outermost first, since a part's place is counted from the end.
+        if any(source in part.given for source in (flag.source, *flag.excludes)) or not flag.least <= 1 <= flag.most:
+            continue
+        value = fallback if given is None else given
+        if value is None or (given is None and (flag.is_set or _outlives_the_machine(flag.default))):
+            continue
+        at = len(repaired.words) - part.length
+        repaired.words = [*repaired.words[:at], f"{spelling}={flag.repair(value)}", *repaired.words[at:]]
+
+
+def _outlives_the_machine(default: object) -> bool:
+    default = default() if callable(default) else default  # click's may be a function.
+    return isinstance(default, str | os.PathLike) and bool(_OUTLIVES_THE_MACHINE.match(os.fsdecode(default)))

@@ -24,7 +24,7 @@ def truth(text: str) -> bool | None:
 
 def as_integer(text: str, convert: Callable[[str], object]) -> str:
     """Respell `128.0` or `1e3` as an integer, if `convert` refuses it as it stands and takes it so."""
-    if not _DECIMAL.fullmatch(text) or text.lstrip("+-").isdigit():
+    if not _DECIMAL.fullmatch(text.lstrip(" ")) or text.lstrip(" +-").isdigit():
         return text
     number = Decimal(text)  # Not float, which would round 9007199254740993.0.
     if number != number.to_integral_value():

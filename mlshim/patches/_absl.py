@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ def _tolerant(original: Callable[..., list[str]]) -> Callable[..., list[str]]:
             return original(self, argv, known_only)
         from mlshim.flags._absl import parse
 
-        return parse(self, functools.partial(original, self), argv, known_only)
+        return parse(self, original, argv, known_only)
 
     return call
 

@@ -37,8 +37,7 @@ def test_flags_that_are_ignored_in_silence_are_faults_though_the_trainer_ends_we
     assert "ignored --epohcs" in typo and "fix: Write --epochs." in typo
     assert "ignored --learning_rate, which it spells --learning-rate" in spelling
     assert ["--colour" in each for each in result.findings("WARN")] == [True]
-    cures = result.report.partition("`mlshim run` would fix")[2]
-    assert "--learning_rate" in cures and "--epohcs" not in cures
+    assert "`mlshim run` would fix" not in result.report  # It leaves a line that parses as it is.
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import argparse
 import copy
 import logging
+import pathlib
 import pickle
 import shlex
 import subprocess
@@ -56,12 +57,11 @@ def refusal(capsys, parser, line, **options):
         ([("data", {"nargs": "?"})], "{}", {"data": None}),
         ([("data", {"nargs": "*"})], "a {} b", {"data": ["a", "b"]}),
         (["--job"], "--job j {}", {"job": "j"}),
-        (["--job-dir-x"], "{}", {"job_dir_x": None}),
         (["--job-dir-x", "--job-dir-y"], "{}", {"job_dir_x": None, "job_dir_y": None}),
         ([("--tags", {"nargs": "*"}), "data"], "--tags a b {} d.csv", {"tags": ["a", "b"], "data": "d.csv"}),
         ([("--resume", {"nargs": "?", "const": "last"}), "data"], "--resume {} d", {"resume": "last", "data": "d"}),
-        ([("rest", {"nargs": "..."})], "a --b 1.0 {}", {"rest": ["a", "--b", "1.0"]}),
-        ([("--run", {"nargs": "..."})], "--run a {} --b", {"run": ["a", "--b"]}),
+        ([("rest", {"nargs": "..."})], "{} a --b 1.0", {"rest": ["a", "--b", "1.0"]}),
+        ([("--aug", SWITCH), ("data", {"nargs": "*"})], "--aug false {}", {"aug": True, "data": ["false"]}),
     ],
 )
 def test_job_dir_is_absorbed_quietly_wherever_it_stands(caplog, job_dir, arguments, line, expected):
@@ -69,6 +69,17 @@ def test_job_dir_is_absorbed_quietly_wherever_it_stands(caplog, job_dir, argumen
     assert vars(args) == expected
     assert args.job_dir == DIR
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("before", ["", "--nproc_per_node 2.0", "--unknown=1", "--job-dir elsewhere"])
+def test_a_launcher_gets_the_services_flags_to_pass_on(before):
+    passed = ["--lr", "1.0", "--job-dir", DIR, "--verbosity", "DEBUG"]
+    launcher = build(("--nproc-per-node", INT), "script", ("rest", {"nargs": "..."}))
+    assert parse(launcher, f"{before} train.py {shlex.join(passed)}").rest == passed
+    launcher = build(("--nproc_per_node", INT), ("--fast", SWITCH), kind=mlshim.ArgumentParser)
+    for own in ("--nproc_per_node 2.0", "--fast=true"):
+        args, rest = launcher.parse_known_args([*own.split(), "train.py", *passed])
+        assert (rest, args.job_dir) == (["train.py", *passed], DIR)
 
 
 def test_nothing_is_taken_after_a_double_dash():
@@ -81,7 +92,7 @@ def test_nothing_is_taken_after_a_double_dash():
 def test_a_parser_that_declares_job_dir_gets_it(declared, given):
     parser = build((declared, {"required": True, "type": str.upper}), ("rest", {"nargs": "..."}))
     assert vars(parse(parser, f"{given} {DIR}")) == {"job_dir": DIR.upper(), "rest": []}
-    assert vars(parse(parser, f"x {given} {DIR}")) == {"job_dir": DIR.upper(), "rest": ["x"]}
+    assert vars(parse(parser, f"x {given} {DIR}")) == {"job_dir": DIR.upper(), "rest": ["x", given, DIR]}
 
 
 @pytest.mark.parametrize("line", [f"--job-dir {DIR} train", f"train --job-dir {DIR}", f"--job_dir={DIR} fit"])
@@ -107,8 +118,33 @@ def test_on_vertex_the_job_dir_comes_from_the_environment(monkeypatch, caplog):
         assert vars(parse(build(("--job-dir", keywords)), "")) == {"job_dir": "gs://b/model/"}
     assert parse(build(), f"--job-dir {DIR}").job_dir == parse(build("--job-dir"), f"--job {DIR}").job_dir == DIR
     assert not caplog.messages
-    assert parse(build(("--job-dir", {"default": "out"})), "").job_dir == "out"
-    assert "keeps the trainer's default" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("default", "kept"),
+    [
+        *[(local, False) for local in ("output", "/tmp/out", pathlib.Path("out"), "file:///out", "C:/out")],
+        *[(lasting, True) for lasting in ("gs://mine/x", pathlib.Path("gs://mine/x"), "/gcs/mine/x", "s3://mine")],
+    ],
+)
+def test_in_a_job_the_services_folder_wins_over_a_local_default(monkeypatch, caplog, default, kept):
+    flag = ("--job_dir", {"default": default})
+    assert parse(build(flag), "").job_dir == default
+    monkeypatch.setenv("MLSHIM_DISABLE", "1")
+    monkeypatch.setenv("AIP_MODEL_DIR", "gs://b/model/")
+    expected = default if kept else "gs://b/model/"
+    assert parse(build(flag), "").job_dir == parse(with_commands([flag], [flag]), "train").job_dir == expected
+    assert build(flag, kind=mlshim.ArgumentParser).parse_known_args(["--x=1"])[0].job_dir == expected
+    assert parse(build(flag), "--job_dir mine").job_dir == "mine"
+    assert not caplog.messages
+
+
+def test_the_services_folder_gives_way_to_a_flag_that_excludes_it(monkeypatch):
+    monkeypatch.setenv("MLSHIM_DISABLE", "1")
+    monkeypatch.setenv("AIP_MODEL_DIR", "gs://b/model/")
+    parser = build()
+    declare(parser.add_mutually_exclusive_group(), ("--job-dir", {"default": "out"}), ("--dry", SWITCH))
+    assert [parse(parser, line).job_dir for line in ("", "--dry")] == ["gs://b/model/", "out"]
 
 
 @pytest.mark.parametrize(
@@ -116,9 +152,11 @@ def test_on_vertex_the_job_dir_comes_from_the_environment(monkeypatch, caplog):
     [
         (["--learning-rate"], "--learning_rate 1", {"learning_rate": "1"}),
         (["--learning_rate"], "--learning-rate=1", {"learning_rate": "1"}),
-        (["--a-b", "--a_b_c"], "--a_b 1", {"a_b": "1", "a_b_c": None}),
+        (["--a-b", "--a_b_c"], "--a_b 1", {"a_b": None, "a_b_c": "1"}),
         (["--a-b", ("--a_b", {"dest": "other"})], "--a_b 1", {"a_b": None, "other": "1"}),
-        (["--learning-rate"], "--learning_r 1", {"learning_rate": "1"}),
+        ([("--epochs", INT)], "'--epochs 7.0'", {"epochs": 7}),
+        (["--note"], """'--note "a b"'""", {"note": "a b"}),
+        (["data", "--epochs"], "'--epochs 7'", {"data": "--epochs 7", "epochs": None}),
         ([("--verbose", SWITCH)], "--verb", {"verbose": True}),
         ([("--n", INT)], "--n 128.0", {"n": 128}),
         ([("--n", INT)], "--n=1e3", {"n": 1000}),
@@ -152,7 +190,9 @@ def test_on_vertex_the_job_dir_comes_from_the_environment(monkeypatch, caplog):
         ([("--aug", {"action": argparse.BooleanOptionalAction})], "--aug False", {"aug": False}),
         ([("--aug", {"action": argparse.BooleanOptionalAction})], "--no-aug=False", {"aug": True}),
         ([("--aug", SWITCH), "data"], "--aug False d.csv", {"aug": False, "data": "d.csv"}),
-        ([("--aug", SWITCH), ("data", {"nargs": "*"})], "--aug False", {"aug": False, "data": []}),
+        ([("--aug", SWITCH), ("data", {"nargs": "*"})], "--aug false true", {"aug": True, "data": ["false", "true"]}),
+        ([("--aug", SWITCH), ("n", {"nargs": "*", **INT})], "--aug False 1", {"aug": False, "n": [1]}),
+        ([("--aug", SWITCH), "data"], "--aug false true", {"aug": False, "data": "true"}),
         ([("--aug", SWITCH), ("fold", INT)], "--aug 0", {"aug": True, "fold": 0}),
         ([("--aug", SWITCH), ("--t", {"nargs": "+"}), "d"], "--t a --aug=0 d", {"aug": False, "t": ["a"], "d": "d"}),
         (["--my-note"], "--my_note='a b'", {"my_note": "a b"}),
@@ -187,13 +227,91 @@ def test_a_flag_on_the_wrong_side_of_a_subcommand_still_arrives(caplog, line):
         (["--name", "data"], f"--name --job-dir {DIR} d.csv", "--name: expected one argument"),
         ([], "--job-dir", "--job-dir: expected one argument"),
         (["data"], "a b", "unrecognized arguments: b"),
-        (["data"], "--epohcs 100", "required: data"),
+        (["data", "--epochs"], "--epohcs 100", "required: data"),
         (["--abc", "--abd"], "--ab 1", "ambiguous"),
-        (["data"], "--x a b --y c d", "cannot tell"),
+        (["--a-b_c", "--a_b-c"], "--a-b-c 1", "could match --a-b_c, --a_b-c"),
+        (["--name"], "--unknown '--name a b'", "unrecognized arguments: --name a b"),
     ],
 )
 def test_real_mistakes_exit_2(capsys, arguments, line, named):
     assert named in refusal(capsys, build(*arguments), line)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line", "ways"),
+    [
+        ([("data", {"nargs": "?"})], "--x SECRET", "--x takes the next word as its value, or --x takes no value"),
+        ([("data", {"nargs": "*"})], "a --x SECRET", "--x takes the next word as its value, or --x takes no value"),
+        ([("data", {"nargs": "?"})], "--x 64 32", "its value, or --x takes the next 2 words as its values"),
+        (["data"], "--x a --y b", "and --y takes no value, or --x takes no value and --y takes the next word"),
+        ([("--a", SWITCH), ("--b", SWITCH), "data"], "--a 1 --b 0", "1 is the value of --a and 0 after --b is a pos"),
+        ([("--a", SWITCH), ("data", {"nargs": "*"})], "--a false --x=1", "of --a, or false after --a is a positional"),
+        (["--n", ("data", {"nargs": "?"})], "--x=1 '--n SECRET'", 'its value, or the word "--n ..." is a positional'),
+    ],
+)
+def test_a_line_with_two_repairs_stops_and_names_both(capsys, arguments, line, ways):
+    error = refusal(capsys, build(*arguments), line)
+    assert ways in error and "SECRET" not in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line", "expected"),
+    [
+        (["--lr", "--learning-rate-decay"], "--learning_rate 0.001", {"lr": None, "learning_rate_decay": None}),
+        (["data"], "--fast d.csv", {"data": "d.csv"}),
+        (["a", "b"], "--fast x y", {"a": "x", "b": "y"}),
+        ([("n", INT)], "--fast 3 --name x", {"n": 3}),
+        ([("--epochs", INT)], "--fast '--epochs 7'", {"epochs": 7}),
+        ([("--aug", SWITCH), "data"], "--aug False --name x d.csv", {"aug": False, "data": "d.csv"}),
+        (["data"], " ".join(f"--x{n} 1" for n in range(40)) + " --y=1 d.csv", {"data": "d.csv"}),
+    ],
+)
+def test_an_unknown_flag_takes_nothing_that_is_anothers(caplog, arguments, line, expected):
+    assert vars(parse(build(*arguments), line)) == expected
+    assert line.split()[0 if "aug" not in line else 2] in caplog.text
+
+
+def test_a_line_with_too_many_readings_to_try_stops(capsys, monkeypatch):
+    monkeypatch.setattr("mlshim.flags._repair._MOST_READINGS", 3)
+    assert "cannot tell" in refusal(capsys, build("data"), "--a 1 --b 2 --c 3 --y=1 d.csv")
+
+
+def test_a_value_that_parses_is_converted_once_and_each_action_runs_once():
+    calls = []
+
+    class Note(argparse.Action):
+        def __call__(self, parser, namespace, value, option):
+            calls.append(option)
+
+    parser = with_commands([("--x", {"type": calls.append, "action": Note})], [("y", {"type": calls.append})])
+    parse(parser, f"--x 1.0 --unknown a train 2.0 --job-dir {DIR}")
+    assert calls == ["1.0", "--x", "2.0"]
+
+
+@pytest.mark.parametrize("flag", [["-f", "/run/kernel-1a.json"], ["--f=/run/kernel-1a.json"]])
+@pytest.mark.parametrize("declared", [["-f --file"], ["--file"], ["--file", "--fold"], [("file", {"nargs": "?"})]])
+def test_a_kernels_connection_file_is_not_the_users(monkeypatch, caplog, flag, declared):
+    monkeypatch.setattr(sys, "argv", ["/lib/ipykernel_launcher.py", *flag])
+    parser = build(*declared, kind=mlshim.ArgumentParser)
+    assert mlshim.parse_args(parser, strict=True).file is None
+    args, rest = parser.parse_known_args()
+    assert (args.file, rest, caplog.messages) == (None, [], [])
+    assert parse(build("-f"), "-f mine.json").f == "mine.json"
+    monkeypatch.setattr(sys, "argv", ["trainer.py", "-f", "kernel-1a.json"])
+    assert mlshim.parse_args(build("-f")).f == "kernel-1a.json"
+
+
+def test_a_parser_that_refuses_its_leftovers_is_spared_the_job_dir(capsys):
+    class HfArgumentParser(mlshim.ArgumentParser):
+        def parse_args_into_dataclasses(self, line, return_remaining_strings=False):
+            return self.parse_known_args(line.split())
+
+    parser = build("--batch_size", kind=HfArgumentParser)
+    line = f"--batch-size 8 --job-dir {DIR}"
+    assert parser.parse_args_into_dataclasses(line) == (argparse.Namespace(batch_size="8"), [])
+    assert parser.parse_args_into_dataclasses(line, return_remaining_strings=True)[1] == line.split()
+    with pytest.raises(SystemExit):
+        parser.parse_args_into_dataclasses("--typo 1")
 
 
 @pytest.mark.parametrize(
@@ -210,13 +328,12 @@ def test_real_mistakes_exit_2(capsys, arguments, line, named):
         "--token SECRET --other",
     ],
 )
-@pytest.mark.parametrize("nargs", [None, "?", "*"])
-def test_an_unknown_flags_values_reach_neither_a_positional_nor_the_warning(caplog, unknown, nargs):
-    parser = build(("data", {"nargs": nargs}))
+def test_an_unknown_flags_values_reach_neither_a_positional_nor_the_warning(caplog, unknown):
+    parser = build("data")
     lines = [f"d.csv {unknown}"] + [f"{unknown} d.csv"] * (not unknown.endswith("--other"))
     for line in lines:
         caplog.clear()
-        assert parse(parser, line).data == (["d.csv"] if nargs == "*" else "d.csv")
+        assert parse(parser, line).data == "d.csv"
         (warning,) = caplog.messages
         assert unknown[:2] in warning and "SECRET" not in warning and "64" not in warning
 
@@ -356,13 +473,13 @@ def test_an_action_may_call_the_parser_again():
 
 def test_the_parser_class_is_tolerant_in_every_method(caplog, monkeypatch):
     parser = build(("--batch-size", INT), ("files", {"nargs": "+"}), kind=mlshim.ArgumentParser)
-    monkeypatch.setattr(sys, "argv", shlex.split(f"trainer a b --batch_size 8.0 --job-dir {DIR} --extra=1"))
+    monkeypatch.setattr(sys, "argv", shlex.split(f"trainer a b --batch-size 8.0 --job-dir {DIR} --extra=1"))
     expected = argparse.Namespace(batch_size=8, files=["a", "b"])
     for args in (parser.parse_args(), parser.parse_intermixed_args(), mlshim.parse_args(parser)):
         assert (args, args.job_dir) == (expected, DIR)
     assert len(caplog.messages) == 3
     for args, rest in (parser.parse_known_args(), parser.parse_known_intermixed_args()):
-        assert (args, args.job_dir, rest) == (expected, DIR, ["--extra=1"])
+        assert (args, args.job_dir, rest) == (expected, DIR, ["--job-dir", DIR, "--extra=1"])
     assert len(caplog.messages) == 3
     assert parser.parse_intermixed_args(["a", "--batch_size", "8.0", "b"]) == expected
 
@@ -371,10 +488,10 @@ def test_the_parser_class_is_tolerant_in_every_method(caplog, monkeypatch):
     ("positionals", "line", "data", "rest"),
     [
         ([], "x --other 1 --n 2.0 y", None, "x --other 1 y"),
-        (["data"], "--other 1 d.csv --more 2", "d.csv", "--other 1 --more 2"),
+        ([("data", INT)], "--other x 1 --more y", 1, "--other x --more y"),
+        ([("data", INT)], f"--job-dir {DIR} 1", 1, f"--job-dir {DIR}"),
         (["data"], "--switch d.csv", "d.csv", "--switch"),
         (["data"], "--switch d.csv --more 2", "d.csv", "--switch --more 2"),
-        (["data"], "'--note=a b' d.csv", "d.csv", "'--note=a b'"),
     ],
 )
 def test_parse_known_args_returns_unknown_flags_with_their_values(caplog, positionals, line, data, rest):
@@ -382,8 +499,30 @@ def test_parse_known_args_returns_unknown_flags_with_their_values(caplog, positi
     assert (getattr(args, "data", None), left, caplog.messages) == (data, shlex.split(rest), [])
 
 
-def test_parse_known_args_points_out_a_near_miss(caplog):
-    parser = build("--epochs", ("data", {"nargs": "?"}), kind=mlshim.ArgumentParser)
-    args, rest = parser.parse_known_args(["--epohcs", "100"])
-    assert (args.data, rest) == (None, ["--epohcs", "100"])
-    assert "--epohcs (did you mean --epochs?)" in caplog.text
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("--epohcs 100", "--epohcs (did you mean --epochs?)"),
+        ("--batch_size 8", "--batch_size (did you mean --batch-size?)"),
+        ("--fast '--epochs 7'", '"--epochs ..." (did you mean --epochs=...?)'),
+        ("--aug False", "--aug takes no value, so the False after it is left over"),
+    ],
+)
+def test_parse_known_args_leaves_over_what_argparse_does_and_points_out_a_near_miss(caplog, line, warning):
+    arguments = ("--epochs", "--batch-size", ("--aug", SWITCH))
+    words = shlex.split(line)
+    assert build(*arguments, kind=mlshim.ArgumentParser).parse_known_args(words) == build(*arguments).parse_known_args(
+        words
+    )
+    assert warning in caplog.text
+
+
+def test_parse_known_args_says_when_a_positional_takes_the_job_dir_as_in_argparse(caplog):
+    args, rest = build("data", kind=mlshim.ArgumentParser).parse_known_args(["--job-dir", DIR, "d.csv"])
+    assert (args.data, args.job_dir, rest) == (DIR, DIR, ["--job-dir", "d.csv"])
+    assert "write --job-dir=DIR" in caplog.text
+
+
+def test_parse_known_args_finds_a_required_flag_in_its_other_spelling():
+    parser = build(("--batch-size", {"required": True}), kind=mlshim.ArgumentParser)
+    assert parser.parse_known_args(["--batch_size", "8", "--x"]) == (argparse.Namespace(batch_size="8"), ["--x"])

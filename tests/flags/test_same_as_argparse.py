@@ -1,6 +1,7 @@
 """Plain argparse is the oracle. The cases are seeded, and need only the standard library."""
 
 import argparse
+import contextlib
 import random
 
 import pytest
@@ -26,8 +27,10 @@ FLAGS = {
     "-1": {"action": "store_true"},
     "--run": {"nargs": argparse.REMAINDER},
 }
-# No true or false, no `--x=a b` and no flag of the service's: there plain argparse is known to be wrong.
 VALUES = ["a", "b c", "3", "1", "-2", "-0.5", "1.0", "1e3", "", "-", "x=y", "é", "train", "gs://b/x", "-z z"]
+# Words that a repair would act on, if the parser refused the line.
+VALUES += ["true", "False", "--epochs 7", "--note=a b", "-1e-3"]
+UNDECLARED = ["--job-dir", "--job_dir", "--verbosity=INFO", "--learning_rate", "--no_cache", "--unknown", "-x"]
 
 
 class Refused(Exception):
@@ -37,6 +40,10 @@ class Refused(Exception):
 class Quiet(argparse.ArgumentParser):
     def error(self, message):
         raise Refused(message)
+
+
+class Tolerant(Quiet, mlshim.ArgumentParser):
+    pass
 
 
 def declare(rng, parser, prefix, counts=(None, None, "?", "*", "+", 2, argparse.REMAINDER)):
@@ -53,7 +60,7 @@ def words_for(rng, names):
     words = []
     for _ in range(rng.randint(0, 4)):
         if not names or rng.random() < 0.3:
-            words.append(rng.choice([*VALUES, "--"]))
+            words.append(rng.choice([*VALUES, *UNDECLARED, "--"]))
             continue
         name, value = rng.choice(names), rng.choice(VALUES)
         if rng.random() < 0.2:
@@ -63,7 +70,7 @@ def words_for(rng, names):
             [name],
             [name, value],
             [name, value],
-            [f"{name}={value.replace(' ', '')}"],
+            [f"{name}={value}"],
             [name, value, rng.choice(VALUES)],
         ]
         words += rng.choice([*forms, [cluster], [cluster, value], [name + value] if len(name) == 2 else [name]])
@@ -79,28 +86,40 @@ def case(rng):
     return parser, [*words, "train", *words_for(rng, names)]
 
 
-def accepted_cases(seed, count):
+def accepted_cases(seed, count, method="parse_args"):
     rng = random.Random(seed)
     while count:
         parser, words = case(rng)
         try:
-            expected = parser.parse_args(words)
-        except Refused:
+            expected = getattr(parser, method)(words)
+        except (Refused, TypeError):  # Intermixed parsing takes no remainder and no subcommand.
             continue
         count -= 1
         yield rng, parser, words, expected
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_what_argparse_parses_comes_out_the_same(seed, caplog):
     for _, parser, words, expected in accepted_cases(seed, 600):
         assert repr(mlshim.parse_args(parser, words, strict=True)) == repr(expected), (parser.format_usage(), words)
     assert not caplog.messages
 
 
+@pytest.mark.parametrize("method", ["parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"])
+def test_so_it_does_through_each_method_leftovers_included(method):
+    for _, parser, words, expected in accepted_cases(4, 250, method):
+        parser.__class__ = Tolerant
+        assert repr(getattr(parser, method)(words)) == repr(expected), (parser.format_usage(), words)
+
+
 def test_what_the_service_adds_changes_nothing_else():
     for rng, parser, words, expected in accepted_cases(3, 600):
+        if any("job" in word for word in words):
+            continue
         added = rng.choice([["--job-dir", "gs://b/j"], ["--job_dir=gs://b/j"]])
         for line in [added + words] + [words + added] * ("--" not in words):
             args = mlshim.parse_args(parser, line)
+            with contextlib.suppress(Refused):
+                assert repr(args) == repr(parser.parse_args(line)), (parser.format_usage(), line)
+                continue  # A remainder has it, to pass on.
             assert (repr(args), args.job_dir) == (repr(expected), "gs://b/j"), (parser.format_usage(), line)

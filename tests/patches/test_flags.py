@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import shlex
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -24,7 +26,7 @@ TRAINERS = {
         parser.add_argument("--epochs", type=int, default=1)
         parser.add_argument("--aug", action="store_true")
         if DECLARE:
-            parser.add_argument("--job_dir", required=True)
+            parser.add_argument("--job_dir", default=DEFAULT, required=DEFAULT is None)
         print(json.dumps({**vars(parser.parse_args()), "level": logging.root.level}))
     """,
     "absl": """
@@ -36,7 +38,7 @@ TRAINERS = {
             flags.DEFINE_bool("aug", True, ""),
         ]
         if DECLARE:
-            declared.append(flags.DEFINE_string("job_dir", None, "", required=True))
+            declared.append(flags.DEFINE_string("job_dir", DEFAULT, "", required=DEFAULT is None))
         def main(argv):
             _, data = argv
             print(json.dumps({**{f.name: f.value for f in declared}, "data": data, "level": logging.root.level}))
@@ -53,7 +55,7 @@ TRAINERS = {
         def main(**values):
             print(json.dumps({**values, "level": logging.root.level}))
         if DECLARE:
-            main = click.option("--job_dir", required=True)(main)
+            main = click.option("--job_dir", **{"default": DEFAULT} if DEFAULT else {"required": True})(main)
         main()
     """,
 }
@@ -72,7 +74,8 @@ def run(run_python):
 @pytest.fixture(params=TRAINERS)
 def trainer(request):
     pytest.importorskip(request.param)
-    return lambda declare=False: TRAINERS[request.param].replace("DECLARE", str(declare))
+    source = TRAINERS[request.param]
+    return lambda declare=False, default=None: source.replace("DECLARE", str(declare)).replace("DEFAULT", repr(default))
 
 
 def test_every_library_gets_the_same_repairs_and_one_warning(run, trainer):
@@ -85,7 +88,30 @@ def test_every_library_gets_the_same_repairs_and_one_warning(run, trainer):
 def test_a_declared_job_dir_arrives_from_the_flag_or_from_vertex(run, trainer):
     assert run(trainer(declare=True), SERVICE)[0] == {**EXPECTED, "job_dir": DIR}
     vertex = INSTALL + "import os; os.environ['AIP_MODEL_DIR'] = 'gs://b/model/'\n"
-    assert run(trainer(declare=True), "d.csv", before=vertex)[0]["job_dir"] == "gs://b/model/"
+    for default, expected in ((None, "gs://b/model/"), ("output", "gs://b/model/"), ("gs://mine", "gs://mine")):
+        assert run(trainer(True, default), "d.csv", before=vertex)[0]["job_dir"] == expected
+
+
+def test_a_kernels_connection_file_is_passed_over(run, trainer):
+    kernel = INSTALL + "sys.argv[0] = '/lib/ipykernel_launcher.py'\n"
+    values, said = run(trainer(), "d.csv -f /run/kernel-1a.json", before=kernel)
+    assert (values["data"], said) == ("d.csv", "")
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_launcher_under_run_hands_its_ranks_the_job_dir(tmp_path, first):
+    (tmp_path / "rank.py").write_text("import sys; print(*sys.argv[1:])")
+    (tmp_path / "launch.py").write_text(
+        "import argparse, subprocess, sys\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('script')\n"
+        "parser.add_argument('rest', nargs=argparse.REMAINDER)\n"
+        "args = parser.parse_args()\n"
+        "subprocess.run([sys.executable, args.script, *args.rest])\n"
+    )
+    job_dir, command = ["--job-dir", "out"], ["run", "launch.py", "rank.py", "--lr=1"]
+    words = [sys.executable, "-m", "mlshim", *(job_dir + command if first else command + job_dir)]
+    assert subprocess.check_output(words, cwd=tmp_path, text=True) == "--lr=1 --job-dir out\n"
 
 
 @pytest.mark.parametrize(
@@ -151,7 +177,11 @@ def test_a_first_parsers_leftovers_reach_the_second_with_the_job_dir(run, more):
         print(json.dumps([vars(config), rest, vars(second.parse_args(rest))]))
     """
     values, said = run(source, f"--config c --job-dir {DIR} {more}")
-    assert values == [{"config": "c"}, more.split(), {"job_dir": DIR, "batch_size": 8 if more else None}]
+    assert values == [
+        {"config": "c"},
+        ["--job-dir", DIR, *more.split()],
+        {"job_dir": DIR, "batch_size": 8 if more else None},
+    ]
     assert said == ""
 
 
@@ -169,7 +199,7 @@ def test_absls_own_ways_keep_working(run, tmp_path):
         name = flags.DEFINE_string("name", "", "")
         app.run(lambda argv: print(json.dumps([n.value, aug.value, name.value, flags.FLAGS.verbosity, argv[1:]])))
     """
-    line = "--flagfile flags --nouse-aug -name --x --undefok=old --old 5 -v 2 a -- --job-dir b"
+    line = "--flagfile flags --nouse-aug -name --x --undefok=old --old=5 -v 2 a -- --job-dir b"
     assert run(source, line) == ([8, False, "--x", 2, ["a", "--job-dir", "b"]], "")
 
 
@@ -189,7 +219,11 @@ def test_absls_argparse_parser(run):
     ("chain", "line", "expected"),
     [
         (False, f"--job-dir {DIR} train --n 2.0 --seed 3.0 --cache False", [3, [2, False, DIR]]),
-        (True, f"--debug train --n=2.0 launch --x 1.0 --job-dir {DIR}", [None, [2, True, DIR], ["--x", "1.0"]]),
+        (
+            True,
+            f"--debug train --n=2.0 launch --x 1.0 --job-dir {DIR}",
+            [None, [2, True, DIR], ["--x", "1.0", "--job-dir", DIR]],
+        ),
     ],
 )
 def test_click_groups(run, chain, line, expected):

@@ -18,12 +18,13 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         if notes := replica.notes("flags"):
             declared = {name for note in notes for name in note["declared"]}
             used = {_plain(name) for note in notes for name in note["used"]}
+            left = {name for note in notes for name in note["left"]}
             submitted = _submitted(replica)
             spelled_out = used - set(map(_plain, submitted))
             for flag in submitted:
                 taken = flag in declared or _plain(flag) in used
                 if any(note["tolerant"] for note in notes):  # mlshim may have dropped or rewritten the word.
-                    taken = taken or _plain(flag) in map(_plain, declared)
+                    taken = taken or (flag not in left and _plain(flag) in map(_plain, declared))
                     taken = taken or any(name.startswith(_plain(flag)) for name in spelled_out)
                 if not taken and (finding := _judge(flag, declared, evidence)) is not None:
                     yield finding
@@ -46,8 +47,10 @@ def _judge(flag: str, declared: set[str], evidence: Evidence) -> Finding | None:
     did = "refused" if refused else "ignored"
     if other := next((name for name in declared if _plain(name) == _plain(flag)), None):
         detail = f"the trainer's parser {did} {flag}, which it spells {other}"
-        fix = f"Declare both spellings, or {_TOLERATE}." if flag in _ADDED else f"Write {other}, or {_TOLERATE}."
         evidence.blame(other)
+        if not refused and flag != "--job-dir":  # A line that parses is not repaired.
+            return Finding("flags", "fail", detail, f"Write {other}, or declare both spellings.")
+        fix = f"Declare both spellings, or {_TOLERATE}." if flag in _ADDED else f"Write {other}, or {_TOLERATE}."
         return evidence.cured_by_run(Finding("flags", "fail", detail, fix))
     if flag in _ADDED:
         detail = f"the trainer's parser refused {flag}" + ", which the service adds" * (flag == "--job-dir")

@@ -210,7 +210,9 @@ class _Probe:
 
         @functools.wraps(parse)
         def parse_known_args(parser: Any, words: Any, *more: Any, **options: Any) -> Any:
-            declared = list(parser._option_string_actions)
+            if hasattr(parser, "_mlshim_dry_run"):
+                return parse(parser, words, *more, **options)
+            declared, unused = list(parser._option_string_actions), []
             used = [name for name in _flag_names(words) if name in declared]  # All that is known if parsing fails.
             try:
                 parsed, left = parse(parser, words, *more, **options)
@@ -219,13 +221,13 @@ class _Probe:
                 return parsed, left
             finally:
                 if self.caller(direct=True):
-                    self.note_flags(declared, used)
+                    self.note_flags(declared, used, _flag_names(unused))
 
         argparse.ArgumentParser._parse_known_args = parse_known_args  # type: ignore[method-assign,assignment]
         atexit.register(self.note_absl_flags)
 
-    def note_flags(self, declared: list[str], used: list[str]) -> None:
-        self.note("flags", declared=declared, used=used, tolerant="mlshim.flags._repair" in sys.modules)
+    def note_flags(self, declared: list[str], used: list[str], left: list[str]) -> None:
+        self.note("flags", declared=declared, used=used, left=left, tolerant="mlshim.flags._repair" in sys.modules)
 
     def note_absl_flags(self) -> None:
         flags: Any = getattr(sys.modules.get("absl.flags"), "FLAGS", None)
@@ -234,7 +236,9 @@ class _Probe:
         files = [getattr(sys.modules.get(module), "__file__", None) or module for module in modules]
         if any(under(file, self.code) for file in files):
             used = [f"--{no}{name}" for name in flags if flags[name].present for no in ("", "no")]
-            self.note_flags([f"--{name}" for name in flags], used)
+            # With `known_only`, absl passes over a flag that is spelled otherwise than it was defined.
+            left = [name for name in _flag_names(sys.argv[1:]) if name[2:] not in flags]
+            self.note_flags([f"--{name}" for name in flags], used, left)
 
 
 def _flag_names(words: Any) -> list[str]:
