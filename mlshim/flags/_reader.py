@@ -250,8 +250,8 @@ class _Reader:
         grammar = self.line.grammar
         meant = grammar.near_miss(unknown.name)
         wants_one = meant is not None and grammar.flags[meant].least > 0
-        if wants_one and not grammar.declares_positionals:
-            return 1
+        if not grammar.declares_positionals and (wants_one or (len(run) == 1 and is_number(run[0]))):
+            return 1  # A mistyped flag, or a tuner's. With no declarations to go by, no other word is taken.
 
         def before_command(words: list[str]) -> int:
             return len(list(takewhile(lambda word: word not in grammar.command_names, words)))

@@ -203,6 +203,15 @@ def test_absls_own_ways_keep_working(run, tmp_path):
     assert run(source, line) == ([8, False, "--x", 2, ["a", "--job-dir", "b"]], "")
 
 
+def test_an_unknown_switch_does_not_take_the_positional(run, trainer):
+    source = trainer()
+    if "absl" in source:  # It does not know that the trainer needs one.
+        assert "either --fast takes the next word" in run(source, "--fast d.csv", status=1)[1]
+    else:
+        assert run(source, "--fast d.csv")[0]["data"] == "d.csv"
+    assert run(source, "d.csv --fast '--epochs 7'")[0]["epochs"] == 7
+
+
 def test_absls_argparse_parser(run):
     pytest.importorskip("absl")
     source = """
