@@ -29,8 +29,12 @@ def repair(words: Sequence[str], grammar: Grammar, attempt: Try) -> Repaired:
     # A required flag may be among the leftovers, in another spelling.
     if trial is not None and not (trial.lacks_a_required_flag and any(map(grammar.is_dashed, trial.leftovers))):
         repaired = Repaired(words)
-    else:
+    elif grammar.unknown == "drop":
         repaired, trial = _without_service_flags(words, grammar, attempt) or _only_reading(words, grammar, attempt)
+    else:  # The caller may pass the service's flags on, so they go only if there is no place for them.
+        repaired, trial = _only_reading(words, grammar, attempt)
+        if trial is None and grammar.unknown == "leave":
+            repaired, trial = _without_service_flags(words, grammar, attempt) or (repaired, None)
     if trial is None:  # The parser will say what is wrong, unless it knows more than a dry run shows.
         named = [match.flag.source for word in repaired.words if (match := grammar.exact(word))]
         trial = Trial([Part(grammar, len(repaired.words), named)])
@@ -46,7 +50,7 @@ def repair(words: Sequence[str], grammar: Grammar, attempt: Try) -> Repaired:
 
 def _without_service_flags(words: list[str], grammar: Grammar, attempt: Try) -> tuple[Repaired, Trial] | None:
     """What the service adds at either end must not change the meaning of a line that parses without it."""
-    for repaired in _trimmed(words) if grammar.unknown != "return" else ():
+    for repaired in _trimmed(words):
         trial = attempt(repaired.words)
         if trial is not None:
             # Of two values for one flag the later one wins, so the service's has to stay where it is.
