@@ -14,11 +14,12 @@ import stat as _stat
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mlshim.storage import _errors, _folders, _glob, _transfers
+from mlshim.storage import _changes, _errors, _folders, _glob, _renames, _transfers
+from mlshim.storage._backends import store_for
 from mlshim.storage._files import locate
 from mlshim.storage._store import Entry, Store
 from mlshim.storage._transfers import Place
-from mlshim.storage._urls import AnyPath, Url, is_remote
+from mlshim.storage._urls import AnyPath, Url, is_remote, parse
 
 __all__ = [
     "copy",
@@ -129,7 +130,10 @@ def glob(pattern: AnyPath, *, recursive: bool = True) -> list[Any]:
     """The paths that match a shell pattern, sorted. `**` crosses folders unless `recursive` is false."""
     if not is_remote(pattern):
         return sorted(_local_glob.glob(os.fspath(pattern), recursive=recursive))  # type: ignore[type-var]
-    return [_like(pattern, str(url)) for url in _glob.expand(*locate(pattern), recursive=recursive, hidden=False)]
+    store, url = locate(pattern)
+    spellings = {url, parse(pattern)}  # What TensorFlow wrote under a doubled slash matches too.
+    found = {match for each in spellings for match in _glob.expand(store, each, recursive=recursive, hidden=False)}
+    return [_like(pattern, str(match)) for match in sorted(found)]
 
 
 def makedirs(path: AnyPath, mode: int = 0o777, exist_ok: bool = False) -> None:
@@ -169,27 +173,27 @@ def rmtree(path: AnyPath, ignore_errors: bool = False) -> None:
         return
     try:
         url = locate(path)[1]
-        _transfers.delete_entries(url, dict.fromkeys(entry.name for entry in _tree(url)))
+        _transfers.delete_entries(url, {entry.name: entry.generation for entry in _tree(url)})
     except OSError:
         if not ignore_errors:
             raise
 
 
-def _tree(folder: Place) -> list[Entry]:
-    entries = _transfers.tree(folder)
+def _tree(folder: Place, *, moving: bool = False) -> list[Entry]:
+    entries = _transfers.tree(folder, moving=moving)
     if not entries and isinstance(folder, Url) and folder.name:
-        raise _folders.why_no_folder(locate(str(folder))[0], folder)
+        raise _folders.why_no_folder(store_for(folder), folder)
     return entries
 
 
-def _copy_file(source: Place, target: Place) -> int | None:
+def _copy_file(source: Place, target: Place, *, keep_time: bool = False) -> int | None:
     if isinstance(target, Url):
-        _folders.require_writable_name(locate(str(target))[0], target)
+        _folders.require_writable_name(store_for(target), target)
     try:
-        return _transfers.copy_file(source, target)
+        return _transfers.copy_file(source, target, keep_time=keep_time)
     except FileNotFoundError:
         if isinstance(source, Url) and not isfile(str(source)):
-            raise _folders.why_no_file(locate(str(source))[0], source) from None
+            raise _folders.why_no_file(store_for(source), source) from None
         raise
 
 
@@ -216,7 +220,7 @@ def _is_folder_target(target: Place) -> bool:
 
 
 def copytree(src: AnyPath, dst: AnyPath, *, dirs_exist_ok: bool = False) -> Any:
-    """Copy a folder's contents to the folder `dst`, many files at a time, and return `dst`."""
+    """Copy a folder's contents, with their times, to the folder `dst`, many files at a time, and return `dst`."""
     if not is_remote(src) and not is_remote(dst):
         return shutil.copytree(os.fsdecode(src), os.fsdecode(dst), dirs_exist_ok=dirs_exist_ok)
     source, target = _place(src), _place(dst)
@@ -232,20 +236,38 @@ def copytree(src: AnyPath, dst: AnyPath, *, dirs_exist_ok: bool = False) -> Any:
 def rename(src: AnyPath, dst: AnyPath) -> None:
     """Move a file over `dst`, or a folder to a new or empty one, between disks and buckets too.
 
-    In a bucket this copies, then deletes. Nothing is deleted until everything has been copied.
+    Within a bucket a file moves atomically. Otherwise nothing is deleted until everything has been copied.
     """
     if not is_remote(src) and not is_remote(dst):
         os.replace(src, dst)
         return
     source, target = _place(src), _place(dst)
+    if isinstance(source, str):
+        _transfers.require_no_link_out(source.rstrip(os.sep))
+    elif isinstance(target, Url) and source.is_gs and target.is_gs and _moved_object(source, target):
+        return
     if _stat.S_ISDIR(stat(src).st_mode):
         _rename_folder(source, target)
     elif source != target:
-        generation = _copy_file(source, target)
+        generation = _copy_file(source, target, keep_time=True)
         if isinstance(source, Url):
-            locate(src)[0].delete(source, generation=generation)
+            store_for(source).delete(source, generation=generation)
         else:
             os.remove(source)
+
+
+def _moved_object(source: Url, target: Url) -> bool:
+    """False where either is no file, which takes more requests to sort out."""
+    if source.names_folder or source == target:
+        return False
+    store = store_for(source)
+    try:
+        if not _changes.last_stored(target):
+            _folders.require_writable_name(store, target, parent_exists=source.parent() == target.parent())
+        store.move(source, target)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return False
+    return True
 
 
 def _rename_folder(source: Place, target: Place) -> None:
@@ -258,9 +280,4 @@ def _rename_folder(source: Place, target: Place) -> None:
         raise _errors.error(errno.ENOTDIR, "A folder cannot replace a file: remove the file first", target)
     if isdir(str(target)) and listdir(str(target)):
         raise _errors.error(errno.ENOTEMPTY, "This folder is not empty: remove it first", target)
-    entries = _tree(source)
-    generations = _transfers.copy_entries(source, target, entries)
-    if isinstance(source, Url):
-        _transfers.delete_entries(source, {entry.name: generations.get(entry.name) for entry in entries})
-    else:
-        shutil.rmtree(source)
+    _renames.rename_folder(source, target, _tree(source, moving=True))

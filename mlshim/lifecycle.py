@@ -131,7 +131,7 @@ def in_multiprocessing_child() -> bool:
     return process.parent_process() is not None or getattr(process.current_process(), "_inheriting", False)
 
 
-def _is_command_line_tool() -> bool:
+def is_command_line_tool() -> bool:
     argv = getattr(sys, "argv", None) or [""]
     if argv[0] == "-m":  # Python is still importing the package that -m names.
         return sys.orig_argv[-len(argv)] in ("mlshim", "-mmlshim")
@@ -141,7 +141,7 @@ def _is_command_line_tool() -> bool:
 
 def is_main_process() -> bool:
     """Whether this is the trainer's main process. The first to ask claims it, and its descendants inherit that."""
-    if _is_command_line_tool() or (_MAIN_PID not in os.environ and in_multiprocessing_child()):
+    if is_command_line_tool() or (_MAIN_PID not in os.environ and in_multiprocessing_child()):
         return False
     job.attempt_name()  # Fixed now, so that workers share it.
     return os.environ.setdefault(_MAIN_PID, str(os.getpid())) == str(os.getpid())

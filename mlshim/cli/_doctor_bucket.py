@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from mlshim import credentials, settings
 from mlshim.findings import Finding
-from mlshim.storage import _errors, _retry
+from mlshim.storage import _errors, _objects, _retry
 from mlshim.storage._backends import client_store
 from mlshim.storage._link import link, object_path
 from mlshim.storage._store import ABSENT, Source, new_token
@@ -150,4 +150,4 @@ class _Trial:
 
     def _delete_nothing(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._store.delete(self._url)
+            _objects.delete(self._url)

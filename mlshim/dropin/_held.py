@@ -13,7 +13,8 @@ from typing import Literal, TypeVar
 from mlshim import lifecycle
 from mlshim.storage import _errors, _folders, _pending
 from mlshim.storage._draft import Draft
-from mlshim.storage._files import filled, locate, snapshot_of
+from mlshim.storage._files import filled, locate
+from mlshim.storage._folders import snapshot_of
 from mlshim.storage._pending import Pending
 from mlshim.storage._store import ABSENT, Source
 from mlshim.storage._urls import Url

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import sys
 import tempfile
@@ -95,6 +96,38 @@ def as_plain_path(call: Call, path: AnyPath) -> Any:
 
 def needs_no_folder(path: AnyPath) -> None:
     """pandas' check that a file's folder exists."""
+
+
+_TENSORFLOW_ERRORS = {
+    errno.ENOENT: "NotFoundError",
+    errno.ENOTDIR: "NotFoundError",
+    errno.EACCES: "PermissionDeniedError",
+    errno.EPERM: "PermissionDeniedError",
+    errno.EEXIST: "AlreadyExistsError",
+    errno.EISDIR: "FailedPreconditionError",
+    errno.ETIMEDOUT: "DeadlineExceededError",
+}
+
+
+def also_tensorflows(exc: OSError) -> OSError:
+    """An error that a trainer catches whether it was written for a disk, or for Keras on gfile."""
+    errors = getattr(sys.modules.get("tensorflow"), "errors", None)
+    if errors is None:
+        return exc
+    theirs = getattr(errors, _TENSORFLOW_ERRORS.get(exc.errno or 0, "UnknownError"))
+    both = _error_class(exc.errno, theirs)(exc.errno, exc.strerror, exc.filename)
+    vars(both).update(vars(theirs(None, None, str(exc))))
+    return both
+
+
+@functools.cache
+def _error_class(code: int | None, theirs: type) -> type[OSError]:
+    ours = type(OSError(code, ""))
+
+    def plain(self: OSError) -> tuple[Any, ...]:
+        return ours, (self.errno, self.strerror, self.filename)
+
+    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__, "__reduce__": plain})
 
 
 def keras_open(path: AnyPath, mode: str = "r") -> Any:

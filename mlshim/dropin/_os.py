@@ -5,11 +5,13 @@ Where the originals answer False or [] to any error, these do so only when nothi
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import glob
 import os
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -180,13 +182,18 @@ def truncate(path: AnyPath, length: int) -> None:
         file.truncate(length)
 
 
-def utime(path: AnyPath, times: object = None, *, ns: object = None, **_: object) -> None:
-    """An object's time is that of its last write, so "now" is the only time that it can be given."""
+def utime(
+    path: AnyPath, times: tuple[float, float] | None = None, *, ns: tuple[int, int] | None = None, **_: object
+) -> None:
+    """A folder has no time but its objects', and an open file gets its time when it is stored."""
+    if times is not None and ns is not None:
+        raise ValueError("utime: you may specify either 'times' or 'ns' but not both")
+    mtime_ns = ns[1] if ns else int(times[1] * 10**9) if times else time.time_ns()
     store, url = locate(_view.place(path))
-    if times is None and ns is None and not _view.writers(str(url)) and _folders.file_entry(store, url):
-        store.copy(url, url)
-    else:
-        keep_as_it_is(path)
+    if not url.names_folder and not _view.writers(str(url)):
+        with contextlib.suppress(FileNotFoundError):
+            return store.set_time(url, mtime_ns)
+    keep_as_it_is(path)
 
 
 def touch(path: AnyPath, mode: int = 0o666, exist_ok: bool = True) -> None:

@@ -20,22 +20,44 @@ from mlshim.storage._urls import AnyPath
 _Ignore = Callable[[Any, list[str]], Iterable[str]]
 
 
-def copyfile(src: AnyPath, dst: AnyPath, *, follow_symlinks: bool = True) -> Any:
+def copyfile(src: AnyPath, dst: AnyPath, *, follow_symlinks: bool = True, keep_time: bool = False) -> Any:
     target = _view.place(dst)
     if _view.place(src) == target:
         raise shutil.SameFileError(f"{os.fspath(src)!r} and {os.fspath(dst)!r} are the same file")
+    if not follow_symlinks and os.path.islink(src):
+        _os.link(src, dst)
     source = _view.readable(src)
     if _lexical.is_gs(source) and source.endswith("/"):
         raise _errors.is_a_folder(source)
-    fs._copy_file(fs._place(source), fs._place(target))
+    fs._copy_file(fs._place(source), fs._place(target), keep_time=keep_time)
     return dst
 
 
 def copy(src: AnyPath, dst: AnyPath, *, follow_symlinks: bool = True) -> Any:
-    """`copy2` as well: an object has no permission bits, and its time cannot be set."""
+    """An object has no permission bits to copy."""
+    return copyfile(src, _inside_if_folder(src, dst), follow_symlinks=follow_symlinks)
+
+
+def copy2(src: AnyPath, dst: AnyPath, *, follow_symlinks: bool = True) -> Any:
+    return copyfile(src, _inside_if_folder(src, dst), follow_symlinks=follow_symlinks, keep_time=True)
+
+
+def _inside_if_folder(src: AnyPath, dst: AnyPath) -> Any:
     if fs._is_folder_target(fs._place(_view.place(dst))):
-        dst = os.path.join(dst, _lexical.like(dst, os.path.basename(os.fsdecode(src))))
-    return copyfile(src, dst)
+        return os.path.join(dst, _lexical.like(dst, os.path.basename(os.fsdecode(src))))
+    return dst
+
+
+def move(src: AnyPath, dst: AnyPath, copy_function: object = None) -> Any:
+    """The original answers any refused rename by copying and deleting, whatever the refusal was to prevent."""
+    if os.path.isdir(dst) and _view.place(src).rstrip("/") != _view.place(dst).rstrip("/"):
+        dst = os.path.join(dst, _lexical.like(dst, os.path.basename(os.fsdecode(src).rstrip("/"))))
+        if os.path.exists(dst):
+            raise shutil.Error(f"Destination path '{os.fsdecode(dst)}' already exists")
+    if _view.place(dst).rstrip("/").startswith(_view.place(src).rstrip("/") + "/") and os.path.isdir(src):
+        raise shutil.Error(f"Cannot move a directory '{os.fsdecode(src)}' into itself '{os.fsdecode(dst)}'.")
+    _os.rename(src, dst)
+    return dst
 
 
 def copytree(
@@ -54,12 +76,14 @@ def copytree(
     if not plain or minds_links or _view.writers_within(source):
         function = copy_function or shutil.copy2
         return original(src, dst, symlinks, ignore, function, ignore_dangling_symlinks, dirs_exist_ok)
-    if ignore is None:
+    keep_times = copy_function in (None, shutil.copy2)
+    if ignore is None and keep_times:
         fs.copytree(source, target, dirs_exist_ok=dirs_exist_ok)
         return dst
-    entries = _not_ignored(os.fsdecode(src), fs._tree(fs._place(source)), ignore)
+    entries = fs._tree(fs._place(source))
+    entries = _not_ignored(os.fsdecode(src), entries, ignore) if ignore else entries
     fs.makedirs(target, exist_ok=dirs_exist_ok)
-    _transfers.copy_entries(fs._place(source), fs._place(target), entries)
+    _transfers.copy_entries(fs._place(source), fs._place(target), entries, keep_times=keep_times)
     return dst
 
 

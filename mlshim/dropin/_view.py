@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from mlshim.dropin import _lexical
 from mlshim.dropin._held import Outliving
-from mlshim.storage import _errors, _folders, _pending
+from mlshim.storage import _errors, _pending
 from mlshim.storage._files import locate
 from mlshim.storage._pending import Pending
 from mlshim.storage._urls import AnyPath, parse
@@ -26,11 +26,8 @@ def place(path: AnyPath) -> str:
     for pending in list(_pending._open):
         if isinstance(pending, Outliving):
             pending.reap()
-    if "//" in text[len("gs://") :]:
-        # TensorFlow keeps a doubled slash in the names it writes, and its checkpoints must not look missing.
-        with contextlib.suppress(PermissionError):
-            if _folders.look(*locate(text)):
-                return text
+    if "//" in text[len("gs://") :] and locate(text)[1] == parse(text):
+        return text
     return _lexical.tidy(text)
 
 

@@ -1,22 +1,46 @@
-"""Starts the checks that run once per task."""
+"""What happens once as a job starts, whether it calls `install` or only `parse_args`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from mlshim import _notices, lifecycle
+from mlshim import _notices, job, lifecycle, settings
 
 _started: set[str] = set()
 
 
-def start(*, logs: bool = True, profiling: bool = True) -> None:
-    """Does nothing outside a job's main process, and never raises."""
+def start(*, files: bool = True, logs: bool = True, profiling: bool = True) -> None:
+    """Does nothing outside a job, and never raises."""
+    if (
+        files
+        and not settings.disabled()
+        and job.inside_job()
+        and job.own_dir()
+        and not lifecycle.in_multiprocessing_child()
+    ):
+        _once(
+            "finishing interrupted renames", _finish_renames
+        )  # In every rank: each is about to look for a checkpoint.
     if not lifecycle.starts_job_checks():
         return
+    if files:
+        _once("the watch for a stray gs: folder", _watch_for_strays)
     if logs:
         _once("the logging self-test", _test_logging)
     if profiling:
         _once("the CUPTI check", _check_cupti)
+
+
+def _finish_renames() -> None:
+    from mlshim.storage import _renames
+
+    _renames.finish_interrupted()
+
+
+def _watch_for_strays() -> None:
+    from mlshim.storage import _rescue
+
+    _rescue.start()
 
 
 def _test_logging() -> None:

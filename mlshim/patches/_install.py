@@ -50,7 +50,7 @@ def install(
     if in_job:
         from mlshim.flags import _checks
 
-        _checks.start(logs=logs, profiling=profiling)
+        _checks.start(files=files, logs=logs, profiling=profiling)
 
 
 def uninstall() -> None:

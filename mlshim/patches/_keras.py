@@ -4,7 +4,10 @@ The helpers would use `tf.io.gfile`, whose files some versions' CSVLogger cannot
 code has just written, and which a job on PyTorch or JAX does not have.
 """
 
-from mlshim.patches._routes import either, route, wrap
+from typing import Any
+
+from mlshim.dropin._lexical import is_gs
+from mlshim.patches._routes import Factory, Function, either, load, route, wrap
 from mlshim.patches._table import Patch
 
 _HELPERS = {
@@ -19,8 +22,29 @@ _HELPERS = {
     **{name: route(f"dropin._os.{name}") for name in ("exists", "listdir", "remove")},
 }
 
+
+def _failing_as_gfile_does(factory: Factory) -> Factory:
+    def wrapped(original: Function) -> Function:
+        routed = factory(original)
+
+        def call(*args: Any, **options: Any) -> Any:
+            try:
+                return routed(*args, **options)
+            except OSError as exc:
+                if not is_gs(exc.filename):
+                    raise
+                raise load("dropin._libraries.also_tensorflows")(exc).with_traceback(exc.__traceback__) from None
+
+        return call
+
+    return wrapped
+
+
 PATCHES = (
-    *(Patch("keras.src.utils.file_utils", name, factory, optional=True) for name, factory in _HELPERS.items()),
+    *(
+        Patch("keras.src.utils.file_utils", name, _failing_as_gfile_does(factory), optional=True)
+        for name, factory in _HELPERS.items()
+    ),
     Patch(
         "keras.src.legacy.saving.legacy_h5_format",
         "save_model_to_hdf5",

@@ -45,9 +45,12 @@ def np_save(file: Any, arr: Any, allow_pickle: bool = True, *args: Any, **option
         body = memoryview(arr.ravel("A").view(np.uint8))
         store_whole(_with_suffix(file, ".npy"), Source([header.getvalue(), body]))
     else:
+        arr = np.asanyarray(arr)
         with gfile_open(_with_suffix(file, ".npy"), "wb") as out:
-            # Given a real file, NumPy writes through C's stdio, and can miss a full disk on its last buffer.
-            np.save(SimpleNamespace(write=out.write), arr, allow_pickle, *args, **options)
+            # Given a real file, NumPy writes through C's stdio, and can miss a full disk on its last buffer. But only
+            # then does it ask a masked array or a quantity, which refuse to be saved without their mask or unit.
+            plain = type(arr).tofile is np.ndarray.tofile
+            np.save(SimpleNamespace(write=out.write) if plain else out, arr, allow_pickle, *args, **options)
 
 
 def np_savez(file: Any, *args: Any, **kwds: Any) -> None:

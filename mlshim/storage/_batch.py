@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from mlshim._tasks import in_order
-from mlshim.storage._files import locate, snapshot_of
+from mlshim.storage._files import locate
+from mlshim.storage._folders import snapshot_of
 from mlshim.storage._reader import Reader
 from mlshim.storage._store import BATCH, MIB
 from mlshim.storage._urls import AnyPath, is_remote

@@ -51,19 +51,19 @@ class CheckedStore(GcsStore):
                     return Snapshot(url, entry, data)
         return super().read(url)
 
-    def write(self, url: Url, source: Source, *, over: int | None = None) -> int:
+    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
         plain = over is None and len(source) < SMALL and not url.names_folder
         if plain and time.monotonic() >= _resting_until and _parts.allowed(url):
-            generation = self._write_through_gfile(url, Source(b"".join(source)))
+            generation = self._write_through_gfile(Write(url, mtime_ns=mtime_ns), Source(b"".join(source)))
             if generation is not None:
                 return generation
-        return super().write(url, source, over=over)
+        return super().write(url, source, over=over, mtime_ns=mtime_ns)
 
-    def _write_through_gfile(self, url: Url, source: Source) -> int | None:
+    def _write_through_gfile(self, write: Write, source: Source) -> int | None:
         # gfile writes to a temporary name. Under the real one, a damaged upload would replace a good object before it
         # could be checked, and an overdue one, which cannot be cancelled, could land on top of a later write.
         abandoned = threading.Event()
-        with _parts.temporary(url) as parts:
+        with _parts.temporary(write.url) as parts:
             (part,) = parts
 
             def send() -> bool:
@@ -81,7 +81,7 @@ class CheckedStore(GcsStore):
                 entry = self.stat(part)
                 if (entry.size, entry.crc) != (len(source), source.crc()):
                     return None
-                return int(_parts.compose(Write(url), [part])["generation"])
+                return int(_parts.compose(write, [part])["generation"])
             except OSError as exc:
                 if exc.errno == errno.ETIMEDOUT:
                     raise

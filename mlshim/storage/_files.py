@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import IO, Any
 
-from mlshim.storage import _errors, _folders, _writer
+from mlshim.storage import _errors, _folders, _renames, _writer
 from mlshim.storage._backends import store_for
 from mlshim.storage._draft import Draft, keep_copy
+from mlshim.storage._folders import snapshot_of
 from mlshim.storage._pending import Pending, settle
 from mlshim.storage._reader import Reader, download
 from mlshim.storage._store import ABSENT, Snapshot, Source, Store
@@ -21,16 +22,9 @@ def locate(path: AnyPath, *, batch: bool = False) -> tuple[Store, Url]:
     """Where every storage call on a remote path starts."""
     url = parse(path)
     settle()
-    return store_for(url, batch=batch), url
-
-
-def snapshot_of(store: Store, url: Url) -> Snapshot:
-    if not url.names_folder:
-        try:
-            return store.read(url)
-        except FileNotFoundError:
-            pass
-    raise _folders.why_no_file(store, url)
+    _renames.finish_interrupted()
+    store = store_for(url, batch=batch)
+    return store, _folders.resolve(store, url)
 
 
 def gfile_open(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 
 from mlshim import settings
 from mlshim.storage import _errors
-from mlshim.storage._store import Entry, Store
+from mlshim.storage._store import Entry, Snapshot, Store
 from mlshim.storage._urls import Url
 
 _REMEMBER_SECONDS = 10.0
@@ -38,6 +39,24 @@ def look(store: Store, url: Url) -> Entry | None:
         return None
 
 
+def resolve(store: Store, url: Url) -> Url:
+    """As on a disk, `a//b` names `a/b`. But TensorFlow keeps both slashes, and what it wrote must not look missing."""
+    if url.folded() != url:
+        with contextlib.suppress(PermissionError):
+            if look(store, url):
+                return url
+    return url.folded()
+
+
+def snapshot_of(store: Store, url: Url) -> Snapshot:
+    if not url.names_folder:
+        try:
+            return store.read(url)
+        except FileNotFoundError:
+            pass
+    raise why_no_file(store, url)
+
+
 def _file_above(store: Store, url: Url) -> Url | None:
     """The file that `url` treats as one of its folders, if there is one."""
     folder = url if url.names_folder else url.parent()
@@ -67,14 +86,15 @@ def why_no_folder(store: Store, url: Url) -> OSError:
     return _errors.not_a_folder(file, url) if file else _errors.missing(url)
 
 
-def require_writable_name(store: Store, url: Url) -> None:
+def require_writable_name(store: Store, url: Url, *, parent_exists: bool = False) -> None:
     """Raise now what a local disk would raise now, and not at `close()` after hours of work."""
     if url.names_folder:
         raise _errors.is_a_folder(url)
     try:
         if is_folder(store, url) and not file_entry(store, url):
             raise _errors.is_a_folder(url)
-        require_no_file_above(store, url)
+        if not parent_exists:
+            require_no_file_above(store, url)
     except FileNotFoundError:
         raise _errors.missing_bucket(url) from None
     except PermissionError as exc:

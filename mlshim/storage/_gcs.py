@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from mlshim.storage import _downloads, _errors, _objects, _parts, _uploads
+from mlshim.storage import _changes, _downloads, _errors, _objects, _parts, _uploads
 from mlshim.storage._progress import Progress
 from mlshim.storage._reader import download
 from mlshim.storage._retry import Patience, Transient
@@ -30,8 +32,12 @@ class GcsStore:
     def read(self, url: Url) -> Snapshot:
         return _downloads.snapshot(url)
 
-    def write(self, url: Url, source: Source, *, over: int | None = None) -> int:
-        return self._apply(Write(url, over), source)
+    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
+        edited = _changes.last_stored(url) if over else None
+        if over and (edited is None or edited.generation != over):
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # The write will say so.
+                edited = self.stat(url)
+        return self._apply(Write(url, over, like=edited and _continued(edited), mtime_ns=mtime_ns), source)
 
     def append(self, url: Url, source: Source, token: str) -> None:
         patience = Patience(url)
@@ -44,20 +50,93 @@ class GcsStore:
                 if base is None:
                     self._apply(Write(url, ABSENT, token), source)
                 elif len(source) and not _uploads.holds(base, token):
-                    self._extend(Write(url, base.generation, token, extends=base), base, source)
+                    self._extend(Write(url, base.generation, token, like=_continued(base)), base, source)
                 return
             except OSError as exc:
                 if exc.errno != errno.ESTALE:
                     raise
             patience.wait(Transient("other writers kept changing the object"))
 
-    def copy(self, source: Url, target: Url) -> int:
-        return _objects.copy(source, target)
+    def copy(
+        self,
+        source: Url,
+        target: Url,
+        *,
+        generation: int | None = None,
+        over: int | None = None,
+        keep_time: bool = False,
+    ) -> int:
+        entry = self.stat(source)
+        if generation not in (None, entry.generation):
+            raise _errors.changed(source)
+        like = replace(entry, attributes=_without(entry.attributes, "storageClass"))  # The target's bucket decides.
+        write = Write(target, over, like=like, mtime_ns=entry.mtime_ns if keep_time else None)
+        _uploads.rewrite(write, source, entry.generation)
+        return entry.generation
+
+    def move(self, source: Url, target: Url, *, over: int | None = None) -> None:
+        if source.root != target.root or not self._move_within_bucket(source, target, over):
+            self.delete(source, generation=self.copy(source, target, over=over, keep_time=True))
+
+    def _move_within_bucket(self, source: Url, target: Url, over: int | None) -> bool:
+        """False where the service will not. An emulator may not know the call, and answer as if nothing were there."""
+        if ours := _changes.last_stored(source):
+            try:
+                if _objects.move(source, ours, target, over):
+                    return True
+            except TimeoutError:
+                raise
+            except OSError:
+                pass
+        entry = self.stat(source)
+        try:
+            moved = _objects.move(source, entry, target, over)
+        except OSError as exc:
+            if exc.errno in (errno.ESTALE, errno.ETIMEDOUT, errno.EPERM):  # The last is a hold, which a copy meets too.
+                raise
+            return False
+        if moved is None:
+            raise _errors.changed(source)
+        if moved.mtime_ns != entry.mtime_ns:  # Another client wrote it, and left no time that would move with it.
+            with contextlib.suppress(OSError):  # The rename itself has been done.
+                self._set_time(target, moved, entry.mtime_ns)
+        return True
+
+    def set_time(self, url: Url, mtime_ns: int) -> None:
+        self._set_time(url, self.stat(url), mtime_ns)
+
+    def _set_time(self, url: Url, entry: Entry, mtime_ns: int) -> None:
+        try:
+            try:
+                _objects.set_time(url, entry.generation, mtime_ns)
+            except PermissionError:  # An account may be able to replace an object, and not to update it.
+                _uploads.rewrite(Write(url, entry.generation, like=entry, mtime_ns=mtime_ns), url, entry.generation)
+        except OSError as exc:
+            if not _objects.is_gone(exc):  # Otherwise a later write has brought its own time.
+                raise
 
     def delete(self, url: Url, *, generation: int | None = None) -> None:
-        _objects.delete(url, generation=generation)
+        if generation is not None:
+            return _objects.delete(url, generation=generation)
+        live = _objects.live_generation(url)
+        if live == ABSENT:
+            raise _errors.missing(url)
+        try:
+            _objects.delete(url, generation=live)
+        except OSError as exc:
+            if exc.errno != errno.ESTALE:  # Otherwise it was replaced since we looked, and the new one is not ours.
+                raise
 
     def _apply(self, write: Write, source: Source) -> int:
+        try:
+            return self._send(write, source)
+        except _uploads.SourceChanged:  # As a live array does. A disk would take each byte as it found it.
+            with tempfile.TemporaryFile() as still:
+                still.writelines(source)
+                still.flush()
+                return self._send(write, Source(still.fileno()))
+
+    def _send(self, write: Write, source: Source) -> int:
         with Progress("Uploading", write.url, len(source)) as progress:
             if len(source) >= _COMPOSE_FROM and _parts.allowed(write.url):
                 try:
@@ -89,3 +168,12 @@ class GcsStore:
                 self._apply(write, Source(whole.fileno()))
         except FileNotFoundError:
             raise _errors.changed(url) from None
+
+
+def _continued(entry: Entry) -> Entry:
+    """What an edit or an append keeps of an object. A gzip-encoded one was read unzipped, and is stored so."""
+    return replace(entry, attributes=_without(entry.attributes, "contentEncoding")) if entry.gzipped else entry
+
+
+def _without(attributes: Mapping[str, str], left_out: str) -> dict[str, str]:
+    return {key: value for key, value in attributes.items() if key != left_out}

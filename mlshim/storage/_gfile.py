@@ -1,7 +1,7 @@
 """The back end built on tf.io.gfile alone.
 
 gfile has no generations, preconditions or checksums. Modification times stand in for generations, which catches
-most clashes with another writer but not all.
+most clashes with another writer but not all. Nor can it give an object a time other than the present.
 """
 
 from __future__ import annotations
@@ -130,7 +130,7 @@ class GfileStore:
             raise _errors.changed(url)
         return _Stream(self, handle, url, entry, head)
 
-    def write(self, url: Url, source: Source, *, over: int | None = None) -> int:
+    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
         if url.names_folder:
             self.call(url, lambda: self.gfile.makedirs(str(url)))
             return 0
@@ -146,10 +146,26 @@ class GfileStore:
             before = Source(old.fileno())
             self.call(url, lambda: write_all(self.gfile, url, chain(before, source)), len(before) + len(source))
 
-    def copy(self, source: Url, target: Url) -> int:
+    def copy(
+        self,
+        source: Url,
+        target: Url,
+        *,
+        generation: int | None = None,
+        over: int | None = None,
+        keep_time: bool = False,
+    ) -> int:
         entry = self.stat(source)
+        if generation not in (None, entry.generation) or (over is not None and self._generation(target) != over):
+            raise _errors.changed(target)
         self.call(target, lambda: self.gfile.copy(str(source), str(target), overwrite=True), entry.size)
         return entry.generation
+
+    def move(self, source: Url, target: Url, *, over: int | None = None) -> None:
+        self.delete(source, generation=self.copy(source, target, over=over))
+
+    def set_time(self, url: Url, mtime_ns: int) -> None:
+        self.copy(url, url)
 
     def delete(self, url: Url, *, generation: int | None = None) -> None:
         if generation is not None and self._generation(url) != generation:

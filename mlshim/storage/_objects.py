@@ -1,44 +1,88 @@
-"""The JSON API's calls about objects, with their retries."""
+"""The JSON API's calls about objects, with their retries.
+
+A request that stalls can still take effect after its retry has, and after whatever came next. So each that changes
+an object names the generation that it means, from its first try on.
+"""
 
 from __future__ import annotations
 
-import calendar
+import contextlib
+import datetime
+import errno
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
-from mlshim.storage import _crc
+from mlshim.storage import _changes, _crc
 from mlshim.storage._link import link, object_path
 from mlshim.storage._retry import Transient, retry
-from mlshim.storage._store import Entry
+from mlshim.storage._store import ABSENT, Entry
 from mlshim.storage._urls import Url
 
-_TIME = re.compile(r"(\d+)-(\d+)-(\d+)T(\d+):(\d+):(\d+)(?:\.(\d+))?")
+Resource = dict[str, Any]
+
+# The service's own time is renewed by every copy and move. This key is the one that the /gcs mount reads and writes.
+MTIME = "gcsfuse_mtime"
+_ATTRIBUTES = (
+    *("contentType", "contentEncoding", "contentDisposition", "contentLanguage"),
+    *("cacheControl", "customTime", "storageClass"),
+)
+_TIME = re.compile(r"([0-9-]{10}T[0-9:]{8})(?:\.([0-9]+))?(?:Z|([+-][0-9:]{5}))")
+_EPOCH = datetime.datetime.fromtimestamp(0, datetime.timezone.utc)
 
 
-def _nanoseconds(text: str) -> int:
-    match = _TIME.match(text)
-    if match is None:
-        return 0
-    *fields, fraction = match.groups("")
-    return calendar.timegm(tuple(map(int, fields))) * 10**9 + int(fraction[:9].ljust(9, "0"))
+def _nanoseconds(text: str) -> int | None:
+    """Not api-core's parser, which knows no time zone, and whose `strptime` would slow a long listing."""
+    if match := _TIME.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            moment = datetime.datetime.fromisoformat(match[1] + (match[3] or "+00:00"))
+            return int(moment.timestamp()) * 10**9 + int((match[2] or "")[:9].ljust(9, "0"))
+    return None
 
 
-def as_entry(resource: dict[str, Any], skip: int = 0) -> Entry:
+def time_text(nanoseconds: int) -> str:
+    seconds, fraction = divmod(nanoseconds, 10**9)
+    return (_EPOCH + datetime.timedelta(seconds=seconds)).isoformat().replace("+00:00", f".{fraction:09}Z")
+
+
+def as_entry(resource: Resource, skip: int = 0) -> Entry:
+    metadata = resource.get("metadata") or {}
+    stored_ns, mtime_ns = _nanoseconds(resource.get("updated", "")) or 0, _nanoseconds(metadata.get(MTIME, ""))
     return Entry(
         name=resource["name"][skip:],
         size=int(resource.get("size", 0)),
-        mtime_ns=_nanoseconds(resource.get("updated", "")),
+        mtime_ns=stored_ns if mtime_ns is None else mtime_ns,
         generation=int(resource["generation"]),
         crc=_crc.decode(resource.get("crc32c")),
         gzipped=resource.get("contentEncoding") == "gzip",
-        content_type=resource.get("contentType"),
-        metadata=resource.get("metadata") or {},
+        attributes={key: resource[key] for key in _ATTRIBUTES if resource.get(key)},
+        metadata=metadata,
+        stored_ns=stored_ns,
     )
 
 
+def describe(url: Url, generation: int | None = None) -> Resource:
+    return retry(url, lambda: link().call(url, "GET", object_path(url), {"generation": generation}))
+
+
 def stat(url: Url, generation: int | None = None) -> Entry:
-    return as_entry(retry(url, lambda: link().call(url, "GET", object_path(url), {"generation": generation})))
+    return as_entry(describe(url, generation))
+
+
+def live_generation(url: Url) -> int | None:
+    """ABSENT if there is no such object, and None for an account that may neither get nor list it."""
+    try:
+        return stat(url).generation
+    except FileNotFoundError:
+        return ABSENT
+    except PermissionError:
+        pass
+    try:
+        first = next(listing(Url(url.root, ""), url.name, recursive=True, probe=True), None)
+    except PermissionError:
+        return None
+    return first.generation if first and first.name == url.name else ABSENT
 
 
 def listing(folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False) -> Iterator[Entry]:
@@ -57,29 +101,48 @@ def listing(folder: Url, prefix: str = "", *, recursive: bool = False, probe: bo
             return
 
 
-def copy(source: Url, target: Url) -> int:
-    generation = stat(source).generation
-    path = f"{object_path(source)}/rewriteTo{object_path(target)}"
-    query: dict[str, Any] = {"sourceGeneration": generation}
-    while True:
-        reply = retry(target, lambda: link().call(target, "POST", path, query))
-        if reply.get("done"):
-            return generation
-        query["rewriteToken"] = reply["rewriteToken"]
+def is_gone(exc: OSError) -> bool:
+    """Whether the generation that a request named is no longer there."""
+    return exc.errno in (errno.ENOENT, errno.ESTALE)
 
 
-def delete(url: Url, *, generation: int | None = None) -> None:
+def _unless_done(url: Url, method: str, path: str, query: dict[str, Any]) -> Resource | None:
+    """A request that uses up a generation. None if that is gone after a try that got no reply, and may have arrived."""
     in_doubt = False
 
-    def attempt() -> None:
+    def attempt() -> Resource | None:
         nonlocal in_doubt
         try:
-            link().call(url, "DELETE", object_path(url), {"ifGenerationMatch": generation})
+            return link().call(url, method, path, query)
         except Transient:
             in_doubt = True
             raise
-        except FileNotFoundError:
-            if not in_doubt:  # Otherwise it was our own first try, whose reply got lost.
-                raise
+        except OSError as exc:
+            if in_doubt and is_gone(exc):
+                return None
+            raise
 
-    retry(url, attempt)
+    return retry(url, attempt)
+
+
+def delete(url: Url, *, generation: int | None = None) -> None:
+    """Leave out the generation only for a name that nobody else would write."""
+    _unless_done(url, "DELETE", object_path(url), {"ifGenerationMatch": generation})
+    _changes.removed(url)
+
+
+def move(source: Url, entry: Entry, target: Url, over: int | None) -> Entry | None:
+    """Rename that generation within its bucket, atomically. None if it has gone, but not to the target."""
+    path = f"{object_path(source)}/moveTo/o/{quote(target.name, safe='')}"
+    reply = _unless_done(source, "POST", path, {"ifSourceGenerationMatch": entry.generation, "ifGenerationMatch": over})
+    moved = as_entry(reply) if reply else stat(target)
+    if not reply and (moved.size, moved.crc, moved.metadata) != (entry.size, entry.crc, entry.metadata):
+        return None
+    _changes.removed(source)
+    _changes.stored(target, moved)
+    return moved
+
+
+def set_time(url: Url, generation: int, mtime_ns: int) -> None:
+    query, body = {"ifGenerationMatch": generation}, {"metadata": {MTIME: time_text(mtime_ns)}}
+    _changes.stored(url, as_entry(retry(url, lambda: link().call(url, "PATCH", object_path(url), query, body))))

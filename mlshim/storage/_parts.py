@@ -11,9 +11,10 @@ from mlshim import _notices
 from mlshim._tasks import Task, run_all
 from mlshim.storage import _objects
 from mlshim.storage._link import link, object_path
+from mlshim.storage._objects import Resource
 from mlshim.storage._retry import retry, within
 from mlshim.storage._store import BATCH, MIB, PARTS, STREAMS, Source, new_token
-from mlshim.storage._uploads import Resource, Resumable, Write
+from mlshim.storage._uploads import Resumable, Write
 from mlshim.storage._urls import Url
 
 _SMALLEST_PART = 4 * MIB
@@ -83,7 +84,7 @@ def _may_read_and_delete(url: Url) -> bool:
 def _sweep(url: Url) -> None:
     """Delete the parts of uploads that were killed more than a day ago."""
     folder = Url(url.root, PARTS)
-    old = [e for e in _objects.listing(folder, recursive=True) if time.time_ns() - e.mtime_ns > _STALE_NS]
+    old = [e for e in _objects.listing(folder, recursive=True) if time.time_ns() - e.stored_ns > _STALE_NS]
     discard([folder.child(entry.name) for entry in old])
 
 
@@ -120,7 +121,7 @@ def compose(write: Write, parts: Sequence[Url], *, onto_end: bool = False) -> Re
     else:
         body["deleteSourceObjects"] = True  # Unlike a delete, this does not leave them billed under soft delete.
     path = f"{object_path(write.url)}/compose"
-    return write.apply(lambda: link().call(write.url, "POST", path, {"ifGenerationMatch": write.over}, body))
+    return write.apply(lambda over: link().call(write.url, "POST", path, {"ifGenerationMatch": over}, body))
 
 
 def upload(write: Write, source: Source, sent: Callable[[int], None]) -> Resource:

@@ -10,6 +10,7 @@ import errno
 import json
 import os
 import stat
+import time
 from collections.abc import Callable
 
 from mlshim import _notices, _scratch, lifecycle, settings
@@ -24,15 +25,17 @@ _Stamps = dict[str, list[int]]
 _found: dict[str, _Stamps] = {}
 """For each working directory's `gs:` folder, the files that it held when we first came there."""
 _pid = 0
+_started_ns = 0
 
 
 def start() -> Callable[[], None] | None:
     """Workers leave it to the main process, since one that ends early would upload what another is still writing."""
-    global _pid
+    global _pid, _started_ns
     # Asking marks the environment, which a laptop is spared.
     if (_note_path() or settings.may_be_in_job()) and not lifecycle.is_main_process():
         return None
-    _pid = os.getpid()
+    if _pid != os.getpid():
+        _pid, _started_ns = os.getpid(), time.time_ns()
     note_directory()
     lifecycle.on_ending(lifecycle.Stage.FILES, _rescue)
     return _stop
@@ -83,10 +86,13 @@ def _survey(folder: str) -> _Stamps:
     return stamps
 
 
-def _rescue(how: lifecycle.Ending) -> None:
+def _rescue(_: lifecycle.Ending) -> None:
     if _pid == os.getpid() and not lifecycle.in_multiprocessing_child():
+        with contextlib.suppress(OSError):  # Without install(), nothing tells us of a `chdir`.
+            folder = os.getcwd() + os.sep + _STRAY
+            _found.setdefault(folder, {path: at for path, at in _survey(folder).items() if at[0] < _started_ns})
         for folder, before in list(_found.items()):
-            _upload_new(folder, before, interrupted=how.kind in ("preempted", "aborted"))
+            _upload_new(folder, before)
         _stop()
 
 
@@ -100,45 +106,61 @@ def rescue_for_the_dead(scratch: str) -> None:
     os.remove(note)
     for record in records:
         if record["version"] == _NOTE_VERSION:
-            _upload_new(record["folder"], record["files"], interrupted=True)
+            _upload_new(record["folder"], record["files"])
 
 
-def _upload_new(folder: str, before: _Stamps, *, interrupted: bool) -> None:
-    written = {path: stamp[0] for path, stamp in _survey(folder).items() if before.get(path) != stamp}
+def _upload_new(folder: str, before: _Stamps) -> None:
+    written = sorted(path for path, stamp in _survey(folder).items() if before.get(path) != stamp)
     if not written:
         return
     from mlshim._tasks import run_all
     from mlshim.storage._store import BATCH
 
-    urls = {path: "gs:/" + path[len(folder) :] for path in sorted(written)}
-    refusals = run_all(lambda path: _upload(path, urls[path], written[path], interrupted), urls, BATCH // 4)
-    uploaded = [url for url, refusal in zip(urls.values(), refusals, strict=True) if refusal is None]
-    if uploaded:
+    urls = {path: "gs:/" + path[len(folder) :] for path in written}
+    stored = run_all(lambda path: _upload(path, urls[path]), urls, BATCH // 4)
+    if uploaded := [url for url in stored if url]:
         more = f" and {len(uploaded) - _NAMED} more" if len(uploaded) > _NAMED else ""
         _notices.warn(
             f"native code or a subprocess took gs:// for the local folder {folder}. What it wrote has now been "
             f"uploaded: {', '.join(uploaded[:_NAMED])}{more}. To upload at once, give it a path from mlshim.staged"
         )
-    for path, refusal in zip(urls, refusals, strict=True):
-        if refusal is not None:
-            _notices.warn(f"{path} was not uploaded to {urls[path]}: {refusal}")
 
 
-def _upload(path: str, address: str, written_ns: int, interrupted: bool) -> str | None:
-    """Returns why not, if the file stays behind."""
-    from mlshim.storage import _folders, _transfers
-    from mlshim.storage._files import locate
-    from mlshim.storage._store import ABSENT
+def _upload(path: str, address: str) -> str | None:
+    """Returns where the file is now. Its writer could not read the bucket, so it has no claim to replace anything."""
+    from mlshim import job
 
-    newer = "the object there is newer"
+    beside = f"{address}.found-{job.attempt_name()}"
     try:
-        store, url = locate(address, batch=True)
-        entry = _folders.file_entry(store, url)
-        if entry is not None and entry.mtime_ns > written_ns:
-            return newer
-        if entry is not None and interrupted:
-            return "the process was stopped, so this file may be half written, and the object there is whole"
-        _transfers.copy_file(path, url, batch=True, over=ABSENT if entry is None else entry.generation)
+        if _store_if_absent(path, address):
+            return address
+        if _store_if_absent(path, beside):
+            _notices.warn(
+                f"{address} was left as it was, since what wrote {path} could not have read it. That file is "
+                f"stored beside it as {beside}: rename it if it is the one that you want"
+            )
+            return beside
+        why = f"that object and {beside} both hold something else"
     except OSError as exc:
-        return newer if exc.errno == errno.ESTALE else exc.strerror or str(exc)
+        why = exc.strerror or str(exc)
+    _notices.warn(f"{path} was not uploaded to {address}: {why}")
     return None
+
+
+def _store_if_absent(path: str, address: str) -> bool:
+    """Whether the object now holds the file's bytes."""
+    from mlshim.storage import _transfers
+    from mlshim.storage._files import locate
+    from mlshim.storage._store import ABSENT, Source
+
+    store, url = locate(address, batch=True)
+    try:
+        _transfers.copy_file(path, url, batch=True, over=ABSENT, keep_time=True)
+    except OSError as exc:
+        if exc.errno != errno.ESTALE:
+            raise
+        with contextlib.suppress(PermissionError), open(path, "rb") as file:
+            entry, source = store.stat(url), Source(file.fileno())
+            return (entry.size, entry.crc) == (len(source), source.crc())
+        return False
+    return True

@@ -31,12 +31,16 @@ class Entry:
     """From `list`, relative to the folder listed: a folder's name ends in a slash, and its own marker is ""."""
     size: int = 0
     mtime_ns: int = 0
+    """As on a disk, a copy or a move may have kept it from an earlier file."""
     generation: int = 0
     """0 in a listing whose back end gives names alone: `stat` then has the details."""
     crc: int | None = None
     gzipped: bool = False
-    content_type: str | None = None
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    """The service's own fields that a writer chooses, such as `contentType` and `cacheControl`."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+    stored_ns: int = 0
+    """When the service last changed the object, by its own clock."""
 
     @property
     def is_folder(self) -> bool:
@@ -120,14 +124,27 @@ class Store(Protocol):
 
     def read(self, url: Url) -> Snapshot: ...
 
-    def write(self, url: Url, source: Source, *, over: int | None = None) -> int:
+    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
         """Store an object whole, if need be only over one generation, and return its own. A folder gets a marker."""
 
     def append(self, url: Url, source: Source, token: str) -> None:
         """Add to an object, or create it. Calls with one token add once."""
 
-    def copy(self, source: Url, target: Url) -> int:
-        """Returns the generation that was copied."""
+    def copy(
+        self,
+        source: Url,
+        target: Url,
+        *,
+        generation: int | None = None,
+        over: int | None = None,
+        keep_time: bool = False,
+    ) -> int:
+        """Copy an object, if need be only while it has one generation. Returns the generation that was copied."""
+
+    def move(self, source: Url, target: Url, *, over: int | None = None) -> None:
+        """Rename an object. It keeps its time."""
+
+    def set_time(self, url: Url, mtime_ns: int) -> None: ...
 
     def delete(self, url: Url, *, generation: int | None = None) -> None: ...
 

@@ -10,7 +10,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from requests import PreparedRequest, Response
 from requests.adapters import HTTPAdapter
+from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
 from mlshim.storage._store import BATCH
 
@@ -40,6 +42,12 @@ class SharedTlsAdapter(HTTPAdapter):
         self._context = _SharedContext(ssl.PROTOCOL_TLS_CLIENT)  # This protocol checks certificates and host names.
         self._context.minimum_version = ssl.TLSVersion.TLSv1_2
         super().__init__(pool_maxsize=2 * BATCH)
+
+    def send(self, request: PreparedRequest, *args: Any, **options: Any) -> Response:
+        # Told only to verify, requests 2.32.3 and 2.32.4 take it that a context of ours has its authorities already.
+        if options.get("verify", True) is True:
+            options["verify"] = DEFAULT_CA_BUNDLE_PATH
+        return super().send(request, *args, **options)
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
         super().init_poolmanager(*args, **options, ssl_context=self._context)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import mimetypes
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import requests
 
-from mlshim.storage import _crc, _objects
-from mlshim.storage._link import link
+from mlshim.storage import _changes, _crc, _objects
+from mlshim.storage._link import link, object_path
+from mlshim.storage._objects import Resource
 from mlshim.storage._retry import Patience, Transient, retry, within
-from mlshim.storage._store import KIB, MIB, SMALL, Entry, Source, new_token
+from mlshim.storage._store import ABSENT, KIB, MIB, SMALL, Entry, Source, new_token
 from mlshim.storage._urls import Url
-
-Resource = dict[str, Any]
 
 # Each write leaves its token in this metadata key, which is how a retry finds out that its first try arrived.
 _TOKENS = "mlshim-writes"
@@ -25,6 +26,11 @@ _TOKENS = "mlshim-writes"
 _TOKENS_KEPT = 256
 _GRAIN = 256 * KIB  # Every chunk but the last is a multiple of this.
 _CHUNK = 64 * MIB
+_GUESS_UP_TO = 256 * KIB  # Sending this much in vain costs about as much as asking first.
+
+
+class SourceChanged(Exception):
+    """The bytes were altered while they were being sent."""
 
 
 @dataclass(frozen=True)
@@ -34,45 +40,72 @@ class Write:
     url: Url
     over: int | None = None
     token: str = field(default_factory=new_token)
-    extends: Entry | None = None
-    """The generation that an append builds on, whose metadata is carried over."""
+    like: Entry | None = None
+    """The object that this one copies or continues, whose attributes and metadata are carried over."""
+    mtime_ns: int | None = None
+    """None for the present."""
 
     def description(self) -> Resource:
-        base = self.extends or Entry("")
+        base = self.like or Entry("")
         tokens = [*base.metadata.get(_TOKENS, "").split(), self.token][-_TOKENS_KEPT:]
         kind, zipped = mimetypes.guess_type("object." + self.url.basename.rpartition(".")[2])
         # Google's emulator keeps the old content's checksum among the metadata, and would hold the new content to it.
         carried = {key: value for key, value in base.metadata.items() if not key.startswith("x_emulator_")}
+        mtime = _objects.time_text(time.time_ns() if self.mtime_ns is None else self.mtime_ns)
         return {
             "name": self.url.name,
-            "contentType": base.content_type or (None if zipped else kind) or "application/octet-stream",
-            "metadata": {**carried, _TOKENS: " ".join(tokens)},
+            "contentType": (None if zipped else kind) or "application/octet-stream",
+            **base.attributes,
+            "metadata": {**carried, _TOKENS: " ".join(tokens), _objects.MTIME: mtime},
         }
 
-    def apply(self, attempt: Callable[[], Resource]) -> Resource:
-        """Retry `attempt`, but never after a try that arrived and lost only its reply."""
-        patience = Patience(self.url)
-        in_doubt = False
+    def apply(self, attempt: Callable[[int | None], Resource], size: int = 0) -> Resource:
+        """Make the change once. `attempt` sends `size` bytes, on condition of the generation that it is given.
+
+        Even a write that may replace anything names one, or a try that stalled could land on top of a later write.
+        """
+        if self.over is not None:
+            return self.once(lambda: attempt(self.over))
+        if ours := _changes.last_stored(self.url):
+            over: int | None = ours.generation
+        else:
+            over = ABSENT if size <= _GUESS_UP_TO else _objects.live_generation(self.url)
+        patience = None
         while True:
             try:
-                return attempt()
+                return self.once(lambda: attempt(over))  # noqa: B023
+            except OSError as exc:
+                if exc.errno != errno.ESTALE or over is None:
+                    raise
+            if patience:
+                patience.wait(Transient("other writers kept changing the object"))
+            patience = patience or Patience(self.url)
+            over = _objects.live_generation(self.url)
+
+    def once(self, attempt: Callable[[], Resource]) -> Resource:
+        """Retry `attempt`, but never after a try that arrived and lost only its reply."""
+        patience = Patience(self.url)
+        in_doubt, resource = False, None
+        while resource is None:
+            try:
+                resource = attempt()
             except Transient as fault:
                 in_doubt = True
                 patience.wait(fault)
-                if arrived := self._arrived():
-                    return arrived
+                resource = self._arrived()
             except OSError:
                 # A stalled try can arrive late, and make the next one fail its precondition.
-                if in_doubt and (arrived := self._arrived()):
-                    return arrived
-                raise
+                if not (in_doubt and (resource := self._arrived())):
+                    raise
+        _changes.stored(self.url, _objects.as_entry(resource))
+        return resource
 
     def _arrived(self) -> Resource | None:
         try:
-            entry = _objects.stat(self.url)
+            resource = _objects.describe(self.url)
         except (FileNotFoundError, PermissionError):
             return None
-        return {"generation": entry.generation} if holds(entry, self.token) else None
+        return resource if holds(_objects.as_entry(resource), self.token) else None
 
 
 def holds(entry: Entry, token: str) -> bool:
@@ -88,13 +121,13 @@ def _resource(url: Url, response: requests.Response) -> Resource:
         raise Transient("the reply was cut short") from None
 
 
-def _start(write: Write, kind: str, **options: Any) -> requests.Response:
+def _start(write: Write, kind: str, over: int | None, **options: Any) -> requests.Response:
     connection = link()
     address = f"{connection.base}/upload/storage/v1/b/{write.url.bucket}/o"
-    return connection.send(write.url, "POST", address, {"uploadType": kind, "ifGenerationMatch": write.over}, **options)
+    return connection.send(write.url, "POST", address, {"uploadType": kind, "ifGenerationMatch": over}, **options)
 
 
-def _multipart(write: Write, source: Source) -> Resource:
+def _multipart(write: Write, source: Source, over: int | None) -> Resource:
     data = b"".join(source)
     description = write.description() | {"crc32c": _crc.encode(_crc.extend(0, data))}
     boundary = new_token() + new_token() + new_token()
@@ -105,7 +138,7 @@ def _multipart(write: Write, source: Source) -> Resource:
     # As a Source the body goes in pieces, so that the timeout counts silence and not a slow link's total time.
     body = Source(b"".join((head.encode(), data, f"\r\n--{boundary}--".encode())))
     headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
-    return _resource(write.url, _start(write, "multipart", data=body, headers=headers))
+    return _resource(write.url, _start(write, "multipart", over, data=body, headers=headers))
 
 
 class _Watched:
@@ -124,12 +157,16 @@ class _Watched:
 
 
 class Resumable:
-    """An upload that shows nothing, and leaves nothing behind, until `finish`."""
+    """An upload that shows nothing, and leaves nothing behind, until `finish`.
+
+    It needs no precondition against landing late: every try goes to one session, which can finish only once.
+    """
 
     def __init__(self, write: Write, source: Source, sent: Callable[[int], None]) -> None:
         self._write, self._source, self._sent = write, source, sent
         self._address: str | None = None  # A credential: it must never reach a message.
         self._stored = 0
+        self._crc: int | None = None
 
     def prepare(self) -> None:
         """Send all but the last chunk."""
@@ -143,7 +180,7 @@ class Resumable:
                 raise Transient("the service did not finish the upload")
             return resource
 
-        return self._write.apply(attempt)
+        return self._write.once(attempt)
 
     def cancel(self) -> None:
         if self._address is not None:
@@ -151,8 +188,11 @@ class Resumable:
                 link().send(self._write.url, "DELETE", self._address)
 
     def _begin(self) -> str:
-        description = self._write.description() | {"crc32c": _crc.encode(self._source.crc())}
-        response = _start(self._write, "resumable", json=description)
+        before, self._crc = self._crc, self._source.crc()
+        if before not in (None, self._crc):
+            raise SourceChanged
+        description = self._write.description() | {"crc32c": _crc.encode(self._crc)}
+        response = _start(self._write, "resumable", self._write.over, json=description)
         if response.status_code not in (200, 201):
             raise link().refusal(self._write.url, response)
         self._stored = 0
@@ -192,10 +232,27 @@ class Resumable:
 
 def upload(write: Write, source: Source, sent: Callable[[int], None] = lambda _: None) -> Resource:
     if len(source) < SMALL:
-        return write.apply(lambda: _multipart(write, source))
+        return write.apply(lambda over: _multipart(write, source, over), len(source))
     stream = Resumable(write, source, sent)
     try:
         return stream.finish()
     except BaseException:
         stream.cancel()
         raise
+
+
+def rewrite(write: Write, source: Url, generation: int) -> Resource:
+    """Copy inside the service, which may take several calls over a large object."""
+    path = f"{object_path(source)}/rewriteTo{object_path(write.url)}"
+    description = write.description()
+    tokens: dict[int | None, str] = {}  # Each holds only for the precondition that it began with.
+
+    def attempt(over: int | None) -> Resource:
+        while True:
+            query = {"sourceGeneration": generation, "ifGenerationMatch": over, "rewriteToken": tokens.get(over)}
+            reply = link().call(write.url, "POST", path, query, description)
+            if reply.get("done"):
+                return reply["resource"]
+            tokens[over] = reply["rewriteToken"]
+
+    return write.apply(attempt)

@@ -42,6 +42,12 @@ class Url(NamedTuple):
     def basename(self) -> str:
         return self.name.rstrip("/").rpartition("/")[2]
 
+    def folded(self) -> Url:
+        """Without doubled slashes. In TensorFlow's other schemes they may mean something."""
+        if self.is_gs and "//" in f"/{self.name}":
+            return Url(self.root, re.sub("/+", "/", self.name).lstrip("/"))
+        return self
+
     def as_folder(self) -> Url:
         return self if self.names_folder else Url(self.root, self.name + "/")
 

@@ -1,5 +1,6 @@
 """What native code or a subprocess writes into a local folder named `gs:` is uploaded at exit."""
 
+import re
 import subprocess
 import sys
 
@@ -17,7 +18,6 @@ def test_new_files_are_uploaded_and_reported_and_older_ones_left(installed, clou
     stray.mkdir(parents=True)
     (stray / "older").write_text("from another run")
     (stray / "rewritten").write_text("from another run")
-    cloud.put("gs://bkt/rewritten", b"stale")
     source = f"""
 shell_writes("gs://bkt/model/a b.bin")
 shell_writes("gs://bkt/rewritten")
@@ -33,36 +33,51 @@ os.chdir("..")
     assert (stray / "older").read_text() == "from another run"
 
 
-def test_a_newer_object_stays_and_a_failed_upload_names_the_local_file(installed, cloud, tmp_path):
-    source = """
-shell_writes("gs://bkt/best")
-shell_writes("gs://no-such-bucket/lost")
-time.sleep(0.02)  # Objects' times are in milliseconds.
-Path("gs://bkt/best").write_text("newer")
-"""
-    done = installed(SHELL + source)
-    assert cloud.get("gs://bkt/best") == b"newer"
-    assert f"{tmp_path}/gs:/bkt/best was not uploaded to gs://bkt/best: the object there is newer" in done.stderr
+def contents(cloud):
+    return {re.sub(r"found-.*", "found", url[len("gs://bkt/") :]): cloud.get(url) for url in cloud.list("gs://bkt")}
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("", 0),
+        ("sys.exit(3)", 3),
+        ("mlshim.on_preemption(lambda: None); os.kill(os.getpid(), signal.SIGTERM); time.sleep(90)", -15),
+    ],
+)
+def test_no_object_is_replaced_and_what_differs_is_stored_beside_it(installed, cloud, ending, status):
+    cloud.put("gs://bkt/step", b"100")
+    cloud.put("gs://bkt/same", b"native")
+    done = installed(SHELL + f"for name in ('step', 'same', 'new'): shell_writes('gs://bkt/' + name)\n{ending}", status)
+    assert contents(cloud) == {"step": b"100", "step.found": b"native", "same": b"native", "new": b"native"}
+    assert "gs://bkt/step was left as it was" in done.stderr and cloud.list("gs://bkt/step.")[0] in done.stderr
+
+
+def test_a_failed_upload_names_the_local_file(installed, tmp_path):
+    done = installed(SHELL + "shell_writes('gs://no-such-bucket/lost')")
     assert f"{tmp_path}/gs:/no-such-bucket/lost was not uploaded" in done.stderr
     assert (tmp_path / "gs:/no-such-bucket/lost").read_text() == "native"
 
 
 def test_an_object_that_appears_during_the_upload_stays(installed, cloud):
     cloud.inject(lambda *_: cloud.put("gs://bkt/best", b"newer"), op="write", name="best")
-    done = installed(SHELL + "shell_writes('gs://bkt/best')")
-    assert cloud.get("gs://bkt/best") == b"newer" and "is newer" in done.stderr
+    installed(SHELL + "shell_writes('gs://bkt/best')")
+    assert contents(cloud) == {"best": b"newer", "best.found": b"native"}
 
 
-def test_preemption_uploads_but_never_puts_what_may_be_half_a_file_over_a_whole_one(installed, cloud):
-    cloud.put("gs://bkt/best", b"whole")
+def test_a_job_that_only_parses_its_flags_keeps_its_model(run_python, cloud):
     source = """
-mlshim.on_preemption(lambda: None)
-shell_writes("gs://bkt/best"); shell_writes("gs://bkt/new")
-os.kill(os.getpid(), signal.SIGTERM); time.sleep(90)
-"""
-    done = installed(SHELL + source, status=-15)
-    assert (cloud.get("gs://bkt/best"), cloud.get("gs://bkt/new")) == (b"whole", b"native")
-    assert "half written" in done.stderr
+        import os, mlshim
+        job_dir = mlshim.parse_args().job_dir
+        for name in ("m.h5", "later.h5"):
+            os.makedirs(job_dir, exist_ok=True)
+            with open(job_dir + name, "w") as file:
+                file.write("model")
+            os.mkdir("elsewhere"); os.chdir("elsewhere") if name == "m.h5" else None
+    """
+    done = run_python(source, env={"AIP_MODEL_DIR": "gs://bkt/model/"})
+    assert done.returncode == 0, done.stderr
+    assert [cloud.get(f"gs://bkt/model/{name}") for name in ("m.h5", "later.h5")] == [b"model"] * 2
 
 
 def test_neither_a_child_nor_an_uninstalled_process_uploads(installed, cloud):
@@ -82,8 +97,8 @@ mlshim.uninstall()
     assert cloud.list("gs://bkt") == []
 
 
-@pytest.mark.parametrize(("ending", "status", "best"), [("true", 0, b"native\n"), ("kill -9 $PPID", -9, b"whole")])
-def test_mlshim_run_uploads_once_even_for_a_trainer_that_is_killed(cloud, tmp_path, ending, status, best):
+@pytest.mark.parametrize(("ending", "status"), [("true", 0), ("kill -9 $PPID", -9)])
+def test_mlshim_run_uploads_once_even_for_a_trainer_that_is_killed(cloud, tmp_path, ending, status):
     cloud.put("gs://bkt/best", b"whole")
     (tmp_path / "gs:/bkt").mkdir(parents=True)
     (tmp_path / "gs:/bkt/older").touch()
@@ -92,8 +107,5 @@ def test_mlshim_run_uploads_once_even_for_a_trainer_that_is_killed(cloud, tmp_pa
     run = [sys.executable, "-m", "mlshim", "run", "train.py"]
     done = subprocess.run(run, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == status, done.stderr
-    assert {url: cloud.get(url) for url in cloud.list("gs://bkt")} == {
-        "gs://bkt/best": best,
-        "gs://bkt/new": b"native\n",
-    }
+    assert contents(cloud) == {"best": b"whole", "best.found": b"native\n", "new": b"native\n"}
     assert done.stderr.count("has now been uploaded") == 1 and "could not be delivered" not in done.stderr

@@ -149,3 +149,18 @@ def test_file_objects_and_local_paths_go_to_numpy(tmp_path):
     mlshim.np_save(tmp_path / "a", [3])
     assert mlshim.np_load(io.BytesIO(out.getvalue())).tolist() == [1, 2]
     assert mlshim.np_load(tmp_path / "a.npy", "r+").tolist() == [3]
+
+
+def test_a_masked_array_is_refused_as_on_a_disk(bucket, local_cloud, tmp_path):
+    for path in (tmp_path / "m.npy", f"{bucket}/m.npy"):
+        with pytest.raises(NotImplementedError):
+            mlshim.np_save(path, np.ma.array([1, 2], mask=[0, 1]))
+    assert not local_cloud.list(bucket)
+
+
+@pytest.mark.parametrize("size", [9_000_000, 18_000_000], ids=["stream", "parallel"])
+def test_an_array_that_changes_during_its_upload_is_stored(size, bucket, local_cloud):
+    live = np.zeros(size, np.uint8)
+    local_cloud.inject(lambda: live.fill(live[0] + 1), op="upload_start", times=None)
+    mlshim.np_save(f"{bucket}/live.npy", live)
+    assert mlshim.np_load(f"{bucket}/live.npy").shape == live.shape and len(local_cloud.list(bucket)) == 1

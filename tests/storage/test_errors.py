@@ -137,3 +137,18 @@ def test_gfile_refuses_to_pass_an_emulator_by(local_cloud, monkeypatch):
     monkeypatch.setenv("MLSHIM_BACKEND", "gfile")
     monkeypatch.delenv("https_proxy")
     assert "TensorFlow ignores STORAGE_EMULATOR_HOST" in str(failure(mlshim.open, "gs://b/f"))
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_with_no_ca_variable_the_usual_authorities_decide(trusted, bucket, local_cloud, run_python):
+    local_cloud.put(f"{bucket}/f", b"data")
+    bundle = repr(local_cloud.env["REQUESTS_CA_BUNDLE"]) if trusted else "certifi.where()"
+    source = f"""
+        import certifi
+        certifi.where = lambda path={bundle}: path
+        import mlshim
+        print(mlshim.fs.listdir("{bucket}"), mlshim.open("{bucket}/f").read())
+    """
+    unset = dict.fromkeys(("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"))
+    done = run_python(source, env={**unset, "MLSHIM_STORAGE_DEADLINE": "3" if not trusted else None})
+    assert done.stdout == ("['f'] data\n" if trusted else ""), done.stderr

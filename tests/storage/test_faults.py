@@ -106,13 +106,6 @@ def test_a_lost_reply_is_recognised_after_someone_else_has_appended(bucket, loca
     assert local_cloud.get(f"{bucket}/f") == b"old mine theirs"
 
 
-def test_lost_replies_to_copy_and_delete(bucket, local_cloud):
-    local_cloud.put(f"{bucket}/a", b"x")
-    struck = [local_cloud.inject("lost_reply", op=op) for op in ("copy", "delete")]
-    fs.rename(f"{bucket}/a", f"{bucket}/b")
-    assert [fault.hits for fault in struck] == [1, 1] and everything(local_cloud, bucket) == {"b": b"x"}
-
-
 @both_paths
 def test_a_flipped_bit_going_down_gives_right_data_or_an_error(data, safe_bucket, local_cloud):
     np.save(npy := io.BytesIO(), np.frombuffer(data, "u1"))

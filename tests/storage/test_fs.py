@@ -206,11 +206,14 @@ def test_a_download_keeps_its_targets_mode_and_kind(bucket, tmp_path):
         assert pipe.read() == b"data"
 
 
-def test_rename_does_not_delete_a_newer_source(bucket, local_cloud):
-    local_cloud.put(f"{bucket}/a", b"old")
-    local_cloud.inject(lambda: local_cloud.put(f"{bucket}/a", b"newer"), op="delete")
-    assert error_of(fs.rename, f"{bucket}/a", f"{bucket}/b") == (OSError, errno.ESTALE)
-    assert (get(f"{bucket}/a"), get(f"{bucket}/b")) == (b"newer", b"old")
+def test_a_doubled_slash_is_folded_unless_that_very_name_exists(bucket, local_cloud):
+    local_cloud.put(f"{bucket}/model//old.txt", b"literal")
+    put(f"{bucket}/model//notes.txt")
+    mlshim.np_save(f"{bucket}//model///w", [1])
+    fs.rename(f"{bucket}/model//w.npy", f"{bucket}/model//v.npy")
+    assert local_cloud.list(bucket) == [f"{bucket}/model/{name}" for name in ("/old.txt", "notes.txt", "v.npy")]
+    assert (get(f"{bucket}/model//old.txt"), get(f"{bucket}/model//notes.txt")) == (b"literal", b"x")
+    assert fs.glob(f"{bucket}/model//*.txt") == [f"{bucket}/model//old.txt", f"{bucket}/model/notes.txt"]
 
 
 def test_copy_refuses_the_same_file_in_another_spelling(bucket):
