@@ -62,18 +62,32 @@ class _Listener:
         self._reader, self._writer = socket.socketpair()
         self._reader.settimeout(None)
         self._writer.setblocking(False)
-        self._previous_fd = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        self._set_wakeup_fd = signal.set_wakeup_fd
+        self._previous_fd = self._claim_wakeups()
+        signal.set_wakeup_fd = self._share_wakeups
         self._previous = signal.signal(signal.SIGTERM, self._handle)
         _tasks.start_thread(self._listen, "preemption")
         atexit.register(self._hold_exit)
         if parent := _link.to_parent():
             parent.tell("preemption", seconds=settings.preemption_deadline() + _FLUSH_SECONDS)
 
+    def _claim_wakeups(self) -> int:
+        return self._set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+
+    def _share_wakeups(self, fd: int, /, *, warn_on_full_buffer: bool = True) -> int:
+        """An event loop that took both the socket and SIGTERM from us would keep the callbacks from ever running."""
+        displaced = self._set_wakeup_fd(fd, warn_on_full_buffer=warn_on_full_buffer)  # Python's own checks.
+        if self is not _listener:
+            return displaced
+        self._claim_wakeups()
+        previous, self._previous_fd = self._previous_fd, fd
+        return previous
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._handled = True
         if not self._signalled:
             self._signalled = True
-            self._writer.send(bytes([number]))  # asyncio may have displaced the wake-up socket.
+            self._writer.send(bytes([number]))  # Native code may have displaced the wake-up socket.
         self._serve(number, frame)
 
     def _serve(self, number: int, frame: FrameType | None) -> None:
@@ -175,8 +189,10 @@ class _Listener:
     def undo(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
-        if (current := signal.set_wakeup_fd(-1)) != self._writer.fileno():
-            signal.set_wakeup_fd(current)
+        if signal.set_wakeup_fd == self._share_wakeups:
+            signal.set_wakeup_fd = self._set_wakeup_fd
+        if (current := self._set_wakeup_fd(-1)) != self._writer.fileno():
+            self._set_wakeup_fd(current)
         self._hold.undo()
         self._reader.close()
         self._writer.close()

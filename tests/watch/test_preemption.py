@@ -211,18 +211,25 @@ def test_a_callback_that_sets_a_flag_and_sleeps_gives_the_loop_that_time(start):
 OWN = "signal.signal(signal.SIGTERM, lambda *_: stop.append(1))"
 CALLBACK = "mlshim.on_preemption(lambda: say('callback'))"
 FLAGGED = "ready()\nwhile not stop: time.sleep(0.01)\ntime.sleep(1.2); say('saved'); sys.exit(3)"
-IN_ASYNCIO = f"""
+IN_ASYNCIO = """
 import asyncio
 async def main():
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (stop := asyncio.Event()).set)
-    {CALLBACK}; ready()
+    {}ready()
     await stop.wait(); say('saved'); sys.exit(3)
 asyncio.run(main())
 """
 
 
 @pytest.mark.parametrize(
-    "lines", [(OWN, CALLBACK, FLAGGED), (CALLBACK, OWN, FLAGGED), (IN_ASYNCIO,)], ids=["earlier", "later", "asyncio"]
+    "lines",
+    [
+        (OWN, CALLBACK, FLAGGED),
+        (CALLBACK, OWN, FLAGGED),
+        (IN_ASYNCIO.format(f"{CALLBACK}; "),),
+        (CALLBACK, IN_ASYNCIO.format("")),
+    ],
+    ids=["earlier", "later", "asyncio-earlier", "asyncio-later"],
 )
 def test_a_handler_that_only_sets_a_flag_gets_its_save_done_and_its_status_stands(start, lines):
     trainer = preempt(start, "stop = []", *lines)
