@@ -117,7 +117,9 @@ def _start() -> None:
     if _settings.may_be_in_job():
         try:
             from mlshim import lifecycle
+            from mlshim.logs import _levels
 
+            _levels.watch()
             if lifecycle.starts_job_checks():
                 from mlshim.watch import _arm
 

@@ -12,6 +12,13 @@ from typing import Any
 class Stored(logging.Handler):
     """A handler of mlshim's, whose records end in the job's log."""
 
+    def handle(self, record: logging.LogRecord) -> bool:
+        # Without the handler's lock: logging.shutdown holds it through a flush, which waits for a thread that logs.
+        passed = self.filter(record)
+        if passed:
+            self.emit(passed if isinstance(passed, logging.LogRecord) else record)
+        return bool(passed)
+
 
 def loggers_on_way(name: str | None) -> Iterator[logging.Logger]:
     logger: Any = logging.root.manager.loggerDict.get(name or "")
@@ -53,8 +60,12 @@ def _behind(handler: Any) -> Sequence[logging.Handler]:
 
 
 def is_console(handler: logging.Handler) -> bool:
-    inner = getattr(handler, "python_handler", handler)  # absl wraps its stream handler.
-    if not isinstance(inner, logging.StreamHandler) or (stream := getattr(inner, "stream", None)) is None:
+    inner: Any = getattr(handler, "python_handler", handler)  # absl wraps its stream handler.
+    if isinstance(inner, logging.StreamHandler):
+        stream = getattr(inner, "stream", None)
+    else:
+        stream = getattr(getattr(inner, "console", None), "file", None)  # rich's.
+    if stream is None:
         return False
     return stream is sys.stderr or stream is sys.stdout or stream is sys.__stderr__ or stream is sys.__stdout__
 

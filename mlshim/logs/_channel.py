@@ -62,7 +62,7 @@ class Channel:
     def _add_late(self, line: bytes) -> None:
         """An exit hook that runs after ours may still log. Nothing would come back for its entry, so it waits."""
         if threading.get_ident() != self._closed_by:
-            _streams.echo([line], self.journal.target.labels)
+            _streams.echo(line.splitlines(), self.journal.target.labels)
             return
         began = time.monotonic()
         self.shipper.send_late(line, self._late_seconds)

@@ -21,6 +21,8 @@ _FALLBACK_SECONDS = 3.5
 # A service that is slow but alive is worth waiting for, though not when the machine is about to go.
 _LONGEST_SECONDS = 45.0
 _LONGEST_WHEN_PREEMPTED_SECONDS = 3.0
+# What the fallback does not get is lost, so it may go on for much longer while it makes progress.
+_LONGEST_FALLBACK_SECONDS = 600.0
 
 
 class Outlet(Protocol):
@@ -55,7 +57,7 @@ def start(channel: Channel) -> None:
     arm()
     # Taken now, not on the thread, so that a worker cannot get there first.
     if channel.journal.lead():
-        _workers.before_termination(lambda: _finish(_LONGEST_SECONDS))
+        _workers.before_termination(_finish)
     channel.shipper.start()
 
 
@@ -108,8 +110,11 @@ def _patience() -> float:
     return _PATIENCE_SECONDS - sum(channel.waited_in_vain() for channel in _channels.values())
 
 
-def _wind_down(channels: list[Channel], patience: float, longest: float, spare: float) -> float:
-    """Deliver what can be, give the rest to the fallback within `spare` seconds, and return when waiting ended."""
+def _wind_down(channels: list[Channel], patience: float, longest: float, spare: float, slow: float) -> float:
+    """Deliver what can be, give the rest to the fallback, and return when waiting ended.
+
+    The fallback has `spare` seconds, and up to `slow` if it keeps moving.
+    """
     began = time.monotonic()
     ends = {channel: channel.ends() for channel in channels}
 
@@ -123,14 +128,16 @@ def _wind_down(channels: list[Channel], patience: float, longest: float, spare: 
     ended, now = _background.clock(), time.monotonic()
     # A refusal ends the wait at once, and a long backlog can use the time that this leaves.
     deadline = now + spare + max(0.0, min(patience - still, began + longest - now))
+    limit = now + slow
     for done, channel in enumerate(channels):
         now = time.monotonic()
         share = (deadline - now) / (len(channels) - done)
-        channel.shipper.stop(now + share, gave_up=unsent(channel) > 0)
+        channel.shipper.stop(now + share, limit, gave_up=unsent(channel) > 0)
+        deadline += max(0.0, time.monotonic() - (now + share))  # A slow one must not cost the next its turn.
     return ended
 
 
-def _finish(longest: float) -> None:
+def _finish(longest: float = _LONGEST_SECONDS, slow: float = _LONGEST_FALLBACK_SECONDS) -> None:
     global _ended
     _ended = True
     _background.hurry()
@@ -144,20 +151,20 @@ def _finish(longest: float) -> None:
         if channel.journal.lead():
             channel.close()
             led.append(channel)
-    waited_until = _wind_down(led, patience, longest, _FALLBACK_SECONDS)
+    waited_until = _wind_down(led, patience, longest, _FALLBACK_SECONDS, slow)
     for self_test in _selftest.running():
         self_test.finish(give_up_at, max(give_up_at, waited_until) + _FALLBACK_SECONDS)
 
 
 def _at_ending(how: lifecycle.Ending) -> None:
     if how.kind == "preempted":
-        _finish(_LONGEST_WHEN_PREEMPTED_SECONDS)
-    elif how.kind == "aborted" or not _workers.after_children(lambda: _finish(_LONGEST_SECONDS)):
-        _finish(_LONGEST_SECONDS)
+        _finish(_LONGEST_WHEN_PREEMPTED_SECONDS, slow=0.0)
+    elif how.kind == "aborted" or not _workers.after_children(_finish):
+        _finish()
 
 
 def drain(folder: str, seconds: float) -> None:
-    """Deliver, within about `seconds`, the journals that dead processes left in a scratch folder."""
+    """Deliver the journals that dead processes left in a scratch folder. Only a slow fallback outlasts `seconds`."""
     deadline = time.monotonic() + seconds
     spare = min(_FALLBACK_SECONDS, seconds / 3)
     ours = {channel.journal.folder: channel for channel in _channels.values() if channel.started}
@@ -169,7 +176,7 @@ def drain(folder: str, seconds: float) -> None:
             channel.shipper.start()
         channels.append(channel)
     left = deadline - spare - time.monotonic()
-    _wind_down(channels, _PATIENCE_SECONDS, left, spare)
+    _wind_down(channels, _PATIENCE_SECONDS, left, spare, _LONGEST_FALLBACK_SECONDS)
 
 
 def _reset() -> None:

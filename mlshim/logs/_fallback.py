@@ -9,11 +9,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from mlshim._tasks import start_thread
-from mlshim.logs import _streams
+from mlshim.logs import _background, _streams
 from mlshim.logs._journal import Cursor, Journal, Segment
 from mlshim.logs._saved import SavedLog
 
 _CHUNK_BYTES = 4 * 2**20
+# Writes start this small, and double while the link keeps up, so that a slow one is not taken for a dead one.
+_FIRST_CHUNK_BYTES = 2**16
+_LONGEST_ENTRY_BYTES = 2**18
+_SLOW_WRITE_SECONDS = 10.0
 # The service allows one write a second to a name, and bills each.
 _SAVE_EVERY_SECONDS = 2.0
 _RETRY_SECONDS = 10.0
@@ -38,6 +42,8 @@ class Fallback:
         self._needed = needed
         self._loose: deque[bytes] = deque()
         self._save_at = 0.0
+        self._chunk = _FIRST_CHUNK_BYTES
+        self._write_seconds: float | None = None  # How long a write takes, while they work.
         self._used = threading.Event()
         self._stopped = False
 
@@ -58,7 +64,7 @@ class Fallback:
                     self.print_backlog(time.monotonic() + _ROUND_SECONDS)
                 # A write at a time, each with the whole allowance: one given the leftovers would fail for no fault.
                 if not self._stopped and time.monotonic() >= self._save_at:
-                    more = self._save(time.monotonic() + _ROUND_SECONDS, self._needed())
+                    more = self._save(time.monotonic() + max(_ROUND_SECONDS, self._allowance()), self._needed())
             if more:
                 self._save_at = 0.0
             else:
@@ -78,7 +84,7 @@ class Fallback:
     def has_had(self, segment: Segment) -> bool:
         """Whether all of a segment has gone to every place that works."""
         cursors = (Cursor.PRINTED, Cursor.SAVED) if self.saves else (Cursor.PRINTED,)
-        return not any(segment.read(cursor, 2**18) for cursor in cursors)
+        return not any(segment.read(cursor, _LONGEST_ENTRY_BYTES) for cursor in cursors)
 
     def add(self, lines: bytes) -> None:
         """Print entries that are not waiting in the journal, and keep them for the next save."""
@@ -95,15 +101,33 @@ class Fallback:
     def _print(self, deadline: float) -> None:
         labels = self._journal.target.labels
         for segment in self._journal.segments():
-            while lines := segment.read(Cursor.PRINTED, 2**18):
+            while lines := segment.read(Cursor.PRINTED, _LONGEST_ENTRY_BYTES):
                 if time.monotonic() > deadline or not self._needed() or not _streams.echo(lines.splitlines(), labels):
                     return
                 segment.advance(Cursor.PRINTED, len(lines))
 
-    def save(self, deadline: float, *, backlog: bool) -> None:
-        """Also waits for a write that the thread has begun, which an exit would cut off."""
-        while self._save(deadline, backlog) and time.monotonic() < deadline:
-            pass
+    def save(self, deadline: float, *, backlog: bool, limit: float = 0.0) -> None:
+        """Also waits for a write that the thread has begun, which an exit would cut off.
+
+        It goes on past `deadline`, up to `limit`, for as long as the job dir takes what it is given.
+        """
+
+        def until() -> float:
+            return max(deadline, min(limit, time.monotonic() + self._allowance()))
+
+        with self._holding(self._saving, until()) as held:
+            if not held:
+                self.trouble = "an earlier save is still waiting for its answer"
+                return
+        while time.monotonic() < until():
+            chunk = self._chunk
+            if not self._save(until(), backlog):
+                if self.trouble is None or chunk <= _FIRST_CHUNK_BYTES:
+                    return
+                deadline = max(deadline, min(limit, time.monotonic() + _ROUND_SECONDS))  # A small write may still fit.
+
+    def _allowance(self) -> float:
+        return 0.0 if self._write_seconds is None else _ROUND_SECONDS + 4 * self._write_seconds
 
     def _save(self, deadline: float, backlog: bool) -> bool:
         """One write. True where it worked, and more is waiting."""
@@ -119,18 +143,28 @@ class Fallback:
                 if self.trouble is None:
                     _streams.complain(f"cannot save logs in the job dir either: {exc}")
                 self.trouble, self._save_at = str(exc), time.monotonic() + _RETRY_SECONDS
+                self._chunk, self._write_seconds = _FIRST_CHUNK_BYTES, None
                 return False
 
     def _save_chunk(self, backlog: bool, deadline: float) -> bool:
         """One write, for all the workers' segments. True where more is waiting."""
-        loose, taken, room = self._loose.copy(), {}, _CHUNK_BYTES
+        loose, taken, room = self._loose.copy(), {}, self._chunk
         for segment in self._journal.segments() if backlog else ():
-            if room > 0 and (lines := segment.read(Cursor.SAVED, _CHUNK_BYTES)) and self._needed():
-                taken[segment.path] = (segment.position(Cursor.SAVED), lines)
-                room -= len(lines) if len(lines) < _CHUNK_BYTES // 2 else _CHUNK_BYTES
+            if room <= 0:
+                break
+            lines = segment.read(Cursor.SAVED, room) or segment.read(Cursor.SAVED, _LONGEST_ENTRY_BYTES)
+            if lines and self._needed():
+                start = segment.position(Cursor.SAVED)
+                taken[segment.path] = (start, lines)
+                room -= room if segment.size - start > room else len(lines)
         if not loose and not taken:
             return False
+        began = _background.clock()
         self._saved.add(b"".join([*loose, *(lines for _, lines in taken.values())]), deadline - time.monotonic())
+        took = _background.clock() - began
+        self._write_seconds = took if room <= 0 else max(took, self._write_seconds or 0.0)
+        if room <= 0 and took < _SLOW_WRITE_SECONDS:
+            self._chunk = min(self._chunk * 2, _CHUNK_BYTES)
         for _ in loose:
             self._loose.popleft()
         self.trouble, self._save_at = None, time.monotonic() + _SAVE_EVERY_SECONDS

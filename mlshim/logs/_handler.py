@@ -18,16 +18,9 @@ class EntryHandler(_handlers.Stored):
     def add(self, line: bytes) -> None:
         raise NotImplementedError
 
-    def handle(self, record: logging.LogRecord) -> bool:
-        # Without the handler's lock: logging.shutdown holds it through a flush, which waits for a thread that logs.
-        if _background.is_echo(record):
-            return False
-        passed = self.filter(record) if self.filters else True
-        if passed:
-            self.emit(passed if isinstance(passed, logging.LogRecord) else record)
-        return bool(passed)
-
     def emit(self, record: logging.LogRecord) -> None:
+        if _background.is_echo(record):
+            return
         try:
             self.add(_entries.from_record(record, self.formatter))
         except Exception:

@@ -173,8 +173,11 @@ class Shipper:
             self.journal.append(_entries.own(severity, f"mlshim: {text}"))
         self.journal.seal()  # The exit may have sealed the journal already, and waits only for sealed segments.
 
-    def stop(self, deadline: float, *, gave_up: bool) -> None:
-        """Leave the journal, after handing what was not sent to the fallback."""
+    def stop(self, deadline: float, limit: float, *, gave_up: bool) -> None:
+        """Leave the journal, after handing what was not sent to the fallback.
+
+        A place that takes nothing is given up at `deadline`, and a slow one at `limit`.
+        """
         self._fallback.stop()
         self._stopped = True
         self._wake.set()
@@ -182,7 +185,7 @@ class Shipper:
             return
         try:
             if gave_up:
-                self._hand_over(deadline)
+                self._hand_over(deadline, max(deadline, limit))
             self._fallback.save(deadline, backlog=False)
             for segment in self.journal.segments():
                 if segment.sealed and (gave_up or segment.position(Cursor.SENT) >= segment.size):
@@ -190,14 +193,14 @@ class Shipper:
         finally:
             self.journal.resign()
 
-    def _hand_over(self, deadline: float) -> None:
+    def _hand_over(self, deadline: float, limit: float) -> None:
         unsent = self._evicted + self._count(Cursor.SENT)
         if not self.failing:
             self._report((self._failure or no_network(self._transport.caller, "no answer in time")).finding)
         # Half the time each at worst: a blocked stdout must not cost the saved log.
         self._fallback.print_backlog((time.monotonic() + deadline) / 2)
-        self._fallback.save(deadline, backlog=True)
-        self._fallback.print_backlog(deadline)
+        self._fallback.save(deadline, backlog=True, limit=limit)
+        self._fallback.print_backlog(limit)
         summary = f"{unsent} log records did not reach Cloud Logging; they went to {self._fallback.places}"
         if unprinted := self._count(Cursor.PRINTED):
             summary += f". The last {unprinted} were dropped from stdout, which was too slow"

@@ -29,10 +29,10 @@ def _structured(line: bytes, labels: Mapping[str, str]) -> str:
     return json.dumps(shown) + "\n"  # ASCII, so that it does not matter how stdout is encoded.
 
 
-def show(line: bytes, labels: Mapping[str, str]) -> None:
-    """Print one entry from the trainer's own thread, in order with what the trainer prints."""
+def show(lines: bytes, labels: Mapping[str, str]) -> None:
+    """Print one record's entries from the trainer's own thread, in order with what the trainer prints."""
     with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):  # Closed, absent or re-entered.
-        sys.stdout.write(_structured(line, labels))
+        sys.stdout.write("".join(_structured(line, labels) for line in lines.splitlines()))
         sys.stdout.flush()
 
 

@@ -90,10 +90,7 @@ def _patch(part: str) -> _Stop:
 def _set_up_logging() -> _Stop:
     from mlshim.logs import _setup
 
-    if _setup._place is not None:
-        return None  # The trainer has set it up, so it is not ours to undo.
-    _setup.setup_logging()
-    return _setup.undo
+    return _setup.undo if _setup.copy_logging() else None  # What the trainer has set up is not ours to undo.
 
 
 def _arm() -> _Stop:

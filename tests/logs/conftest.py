@@ -31,6 +31,22 @@ def run_job(cloud, run_python, scratch):
     return run
 
 
+@pytest.fixture
+def run_supervised(cloud, tmp_path, scratch):
+    """The same under `mlshim run`."""
+
+    def run(source, *args, status=0):
+        (tmp_path / "task.py").write_text(textwrap.dedent(source))
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("_MLSHIM_")}
+        command = [sys.executable, "-m", "mlshim", "run", "task.py", "--job-dir", JOB_DIR, *args]
+        env = inherited | JOB | {"TMPDIR": str(scratch)}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
+        assert status is None or done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
 class Running:
     def __init__(self, folder, source, env):
         (folder / "script.py").write_text(textwrap.dedent(source))

@@ -90,13 +90,13 @@ def test_bad_records_harm_no_neighbour_and_the_client_causes_no_loop(run_job, cl
         logging.getLogger().handlers[0].flush()
         assert [record.getMessage() for record in waiting.queue] == ["first"]
         logging.getLogger().handlers.pop()
-        logging.info("\\N{SNOWMAN}" * 3_000_000)
+        logging.info("\\N{SNOWMAN}" * 300_000)
         logging.info("bad \\udcff name \\x00", extra={"loss": float("nan"), "model": object(), "all": [0] * 500_000})
         logging.info("%d", "not a number")
         logging.info("last")
     """)
     texts = messages(cloud)
-    assert len(texts) == 5 and (texts[0], texts[-1]) == ("first", "last")
+    assert (texts[0], "".join(texts[1:-3]), texts[-1]) == ("first", "\N{SNOWMAN}" * 300_000, "last")
     assert (done.stdout, done.stderr) == ("", "")
     assert {request.status for request in cloud.requests} == {200}
 
@@ -113,11 +113,18 @@ def test_the_timestamp_is_the_records_own():
     assert entry("", created=86400.25)["timestamp"] == "1970-01-02T00:00:00.250000Z"
 
 
-@pytest.mark.parametrize("filler", ["x", "\N{SNOWMAN}", "\x01", "\udcff"])
-def test_an_oversized_message_is_visibly_cut_and_keeps_both_ends(filler):
-    fields = payload("start" + filler * 400_000 + "end", step=3)
-    assert fields["message"].startswith("start") and fields["message"].endswith("end") and fields["step"] == 3
-    assert "characters cut by mlshim" in fields["message"]
+@pytest.mark.parametrize("filler", ["x", "\N{SNOWMAN}", "\x01", "\udcff", "a line\n"])
+def test_an_oversized_message_is_split_and_loses_nothing(filler):
+    message = "start" + filler * 230_000 + "end"
+    record = logging.makeLogRecord({"msg": message, "step": 3, "blob": "y" * 300_000})
+    lines = _entries.from_record(record, None).splitlines(keepends=True)
+    assert max(map(len, lines)) <= 220_000
+    entries = [json.loads(line) for line in lines]
+    parts = [each["jsonPayload"] for each in entries]
+    assert "".join(part["message"] for part in parts) == message.encode(errors="backslashreplace").decode()
+    assert [part["mlshim_part"] for part in parts] == [f"{n + 1}/{len(parts)}" for n in range(len(parts))]
+    ids = [each["insertId"] for each in entries]
+    assert parts[0]["step"] == 3 and ids == sorted(set(ids))
 
 
 def test_an_oversized_field_costs_neither_the_message_nor_the_other_fields():

@@ -269,3 +269,19 @@ def test_a_bad_endpoint_setting_is_named_and_the_job_goes_on(run_job, cloud):
     done = run_job(source, env={"MLSHIM_LOGGING_ENDPOINT": "not a host"})
     assert "MLSHIM_LOGGING_ENDPOINT is not an address" in done.stderr
     assert "record 0" in shown(done.stdout) and not cloud.log_entries
+
+
+def test_a_crash_on_a_slow_link_without_the_role_saves_every_record(run_job, cloud):
+    cloud.deny(CREATE)
+    cloud.inject(lambda: time.sleep(0.4), op="write", times=None)
+    source = """
+        import logging, mlshim
+        from mlshim.logs import _delivery, _fallback
+        _delivery._PATIENCE_SECONDS, _fallback._CHUNK_BYTES = 1, 2**16
+        mlshim.setup_logging()
+        for number in range(100):
+            logging.info("record %d %s", number, "x" * 10_000)
+        raise RuntimeError
+    """
+    assert "too slow" not in run_job(source, status=1).stderr
+    assert numbered(saved_messages(cloud)) == each_once(100)

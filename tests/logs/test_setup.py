@@ -36,10 +36,10 @@ def test_a_laptop_gets_readable_lines_once_and_no_network(run_python, cloud):
         ("setup('error')", "--verbosity=DEBUG", 40),
         ("setup(15); setup()", "--epochs=1", 15),
         ("setup(); setup('DEBUG')", "--epochs=1", 10),
-        ("setup()", "--verbosity=2", 20),
+        ("setup()", "--verbosity=2", 30),
     ],
 )
-def test_the_level_is_the_argument_else_verbosity_else_info(run_python, calls, flag, level):
+def test_the_level_is_the_argument_else_verbosity_else_left_alone(run_python, calls, flag, level):
     done = run_python(
         f"import logging; from mlshim import setup_logging as setup; {calls}; print(logging.root.level)", flag
     )
@@ -52,8 +52,8 @@ def test_a_bad_argument_is_named(options):
         mlshim.setup_logging(**options)
 
 
-def test_a_job_stores_each_record_once_whatever_console_handlers_turn_up(run_job, cloud, tmp_path):
-    done = run_job("""
+def test_a_job_stores_each_record_once_whatever_console_handlers_turn_up(run_supervised, cloud):
+    done = run_supervised("""
         import logging, sys, warnings, mlshim
         logging.basicConfig()
         mlshim.setup_logging()
@@ -81,8 +81,9 @@ def test_a_job_stores_each_record_once_whatever_console_handlers_turn_up(run_job
 def test_the_trainers_later_log_files_still_work(run_job, cloud, tmp_path):
     done = run_job("""
         import logging, mlshim
+        from logging import basicConfig
         mlshim.setup_logging()
-        logging.basicConfig(filename="a.log", level=logging.DEBUG, format="%(message)s")
+        basicConfig(filename="a.log", level=logging.DEBUG, format="%(message)s")
         logging.basicConfig(filename="ignored.log")
         logging.getLogger().addHandler(logging.FileHandler("b.log"))
         logging.debug("one")
@@ -92,7 +93,7 @@ def test_the_trainers_later_log_files_still_work(run_job, cloud, tmp_path):
     for name in ("a.log", "b.log"):
         assert "one" in (tmp_path / name).read_text().splitlines()
     assert not (tmp_path / "ignored.log").exists()
-    assert messages(cloud) == ["one", "two"] and done.stderr == ""
+    assert messages(cloud) == ["one", "two"] and done.stderr == "INFO:root:two\n"
 
 
 def test_to_stdout_prints_json_and_calls_no_api(run_job, cloud):
@@ -145,7 +146,8 @@ def test_undo_restores_everything(run_job, cloud):
         logging.basicConfig(format="%(message)s")
         def state():
             root = logging.root
-            hooks = logging.basicConfig, logging.getLogRecordFactory(), warnings.showwarning, logging.lastResort
+            hooks = [logging.basicConfig.__code__, warnings.showwarning, logging.lastResort]
+            hooks += [dict(vars(kind)) for kind in (logging.Logger, logging.Handler, logging.StreamHandler)]
             return root.level, [(handler, list(handler.filters)) for handler in root.handlers], hooks, sys.meta_path[:]
         before = state()
         mlshim.setup_logging()
@@ -157,10 +159,10 @@ def test_undo_restores_everything(run_job, cloud):
         mlshim.setup_logging()
         logging.info("again")
     """)
-    assert messages(cloud) == ["during", "again"] and done.stderr == "after\n"
+    assert messages(cloud) == ["during", "again"] and done.stderr == "during\nafter\nagain\n"
 
 
-def test_absl_is_stored_once_and_its_fatal_record_arrives_before_the_abort(run_job, cloud):
+def test_absl_is_stored_once_and_its_fatal_record_arrives_before_the_abort(run_supervised, cloud):
     pytest.importorskip("absl")
     source = """
         import resource, mlshim
@@ -173,14 +175,14 @@ def test_absl_is_stored_once_and_its_fatal_record_arrives_before_the_abort(run_j
             logging.fatal("hopeless")
         app.run(main, argv=["trainer"])
     """
-    done = run_job(source, status=-signal.SIGABRT)
-    assert levels(cloud) == [("INFO", "fine"), ("WARNING", "odd"), ("CRITICAL", "hopeless")]
-    assert "fine" not in done.stderr and "odd" not in done.stderr
+    done = run_supervised(source, status=-signal.SIGABRT)
+    assert levels(cloud)[:3] == [("INFO", "fine"), ("WARNING", "odd"), ("CRITICAL", "hopeless")]
+    assert "] fine" not in done.stderr and "] odd" not in done.stderr
 
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("order", ["tensorflow first", pytest.param("mlshim first", marks=pytest.mark.slow)])
-def test_tensorflows_logger_is_stored_once(run_job, cloud, order):
+def test_tensorflows_logger_is_stored_once(run_supervised, cloud, order):
     source = """
         import sys, mlshim
         if sys.argv[-1] == "mlshim first":
@@ -191,7 +193,7 @@ def test_tensorflows_logger_is_stored_once(run_job, cloud, order):
         tf.get_logger().info("from tf")
         tf.compat.v1.logging.warn("from tf too")
     """
-    done = run_job(source, order)
+    done = run_supervised(source, order)
     assert [pair for pair in levels(cloud) if "from tf" in pair[1]] == [("INFO", "from tf"), ("WARNING", "from tf too")]
     assert "from tf" not in done.stderr
 

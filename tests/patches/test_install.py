@@ -39,9 +39,8 @@ def test_install_is_idempotent_and_uninstall_is_exact(run_python, local_cloud, e
 mlshim.uninstall()
 mlshim.install()
 # Whatever is imported adds names of its own, so the log shipper's imports must be over.
-if logging.root.handlers:
-    logging.warning("delivered")
-    logging.root.handlers[0].flush()
+logging.warning("delivered")
+logging.shutdown()
 mlshim.uninstall()
 start = snapshot()
 mlshim.install()
@@ -53,7 +52,7 @@ print(json.dumps([patched, again, changes(start)]))
 """
     patched, again, left = answer(run_python(SNAPSHOT + source, env=env))
     assert "argparse.ArgumentParser.parse_args" in patched
-    assert ("root" in patched) == bool(env)
+    assert ("logging.StreamHandler.emit" in patched) == bool(env) and "root" not in patched
     assert again == left == []
 
 
@@ -81,7 +80,7 @@ def test_keywords_switch_reports_and_logs_in_a_job(run_python, local_cloud):
         seen = []
         def after(change, **keywords):
             change(**keywords)
-            seen.append([_arm.is_armed(), bool(logging.root.handlers)])
+            seen.append([_arm.is_armed(), hasattr(logging.StreamHandler.emit, "__wrapped__")])
         after(_arm.arm)
         after(mlshim.install, reports=False, logs=False)
         after(mlshim.install)
