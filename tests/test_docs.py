@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 FENCE = re.compile(r"^(?P<fence> *`{3,})(?P<language>\w*).*\n(?P<body>(?s:.*?))^(?P=fence)$", re.MULTILINE)
 LINK = re.compile(r"""\]\(<?([^)\s>]+)|^\[[^]]+\]: +(\S+)|\b(?:src|srcset|href)="([^"]+)""", re.MULTILINE)
 # Only these may be absent. Skipping on any unknown name would let a mistyped import pass.
