@@ -5,36 +5,36 @@ The public API is the names below, `mlshim.fs` and `mlshim.testing`. Every other
 
 import sys as _sys
 
-from mlshim import settings as _settings
+from mlshim._core import settings as _settings
 
 __version__ = "0.1.0"
 
 # Loaded on first use, so that importing mlshim costs milliseconds and pulls in no framework or SDK.
 _HOMES = {
-    "parse_args": "flags._parse",
-    "ArgumentParser": "flags._parse",
+    "parse_args": "_flags.parse",
+    "ArgumentParser": "_flags.parse",
     "current_job": "job",
     "Job": "job",
     "Finding": "findings",
-    "gfile_open": "storage._files",
-    "staged": "storage._staging",
-    "read_many": "storage._batch",
-    "np_load": "storage._arrays",
-    "np_save": "storage._arrays",
-    "np_savez": "storage._arrays",
-    "np_savez_compressed": "storage._arrays",
-    "setup_logging": "logs._setup",
-    "StackdriverHandler": "logs._handler",
-    "check_logging": "logs._selftest",
-    "check_cupti": "profiling._check",
-    "run_options": "profiling._trace",
-    "profile": "profiling._trace",
-    "save_timeline": "profiling._trace",
-    "watchdog": "watch._watchdog",
-    "heartbeat": "watch._watchdog",
-    "on_preemption": "watch._preemption",
-    "install": "patches._install",
-    "uninstall": "patches._install",
+    "gfile_open": "_files.opening",
+    "staged": "_files.staging",
+    "read_many": "_files.batch",
+    "np_load": "_files.arrays",
+    "np_save": "_files.arrays",
+    "np_savez": "_files.arrays",
+    "np_savez_compressed": "_files.arrays",
+    "setup_logging": "_logs.setup",
+    "StackdriverHandler": "_logs.handler",
+    "check_logging": "_logs.selftest",
+    "check_cupti": "_profiling.check",
+    "run_options": "_profiling.trace",
+    "profile": "_profiling.trace",
+    "save_timeline": "_profiling.trace",
+    "watchdog": "_watch.watchdog",
+    "heartbeat": "_watch.watchdog",
+    "on_preemption": "_watch.preemption",
+    "install": "_install.install",
+    "uninstall": "_install.install",
 }
 
 # `open` stays out, so that `from mlshim import *` does not shadow the built-in.
@@ -69,21 +69,21 @@ __all__ = [
 TYPE_CHECKING = False  # Type checkers honour the name; importing `typing` for it would double our import time.
 if TYPE_CHECKING:
     from mlshim import fs
+    from mlshim._files.arrays import np_load, np_save, np_savez, np_savez_compressed
+    from mlshim._files.batch import read_many
+    from mlshim._files.opening import gfile_open
+    from mlshim._files.staging import staged
+    from mlshim._flags.parse import ArgumentParser, parse_args
+    from mlshim._install.install import install, uninstall
+    from mlshim._logs.handler import StackdriverHandler
+    from mlshim._logs.selftest import check_logging
+    from mlshim._logs.setup import setup_logging
+    from mlshim._profiling.check import check_cupti
+    from mlshim._profiling.trace import profile, run_options, save_timeline
+    from mlshim._watch.preemption import on_preemption
+    from mlshim._watch.watchdog import heartbeat, watchdog
     from mlshim.findings import Finding
-    from mlshim.flags._parse import ArgumentParser, parse_args
     from mlshim.job import Job, current_job
-    from mlshim.logs._handler import StackdriverHandler
-    from mlshim.logs._selftest import check_logging
-    from mlshim.logs._setup import setup_logging
-    from mlshim.patches._install import install, uninstall
-    from mlshim.profiling._check import check_cupti
-    from mlshim.profiling._trace import profile, run_options, save_timeline
-    from mlshim.storage._arrays import np_load, np_save, np_savez, np_savez_compressed
-    from mlshim.storage._batch import read_many
-    from mlshim.storage._files import gfile_open
-    from mlshim.storage._staging import staged
-    from mlshim.watch._preemption import on_preemption
-    from mlshim.watch._watchdog import heartbeat, watchdog
 
     open = gfile_open
 
@@ -116,18 +116,18 @@ def _start() -> None:
             pass  # stderr is closed, so there is nowhere to print a traceback.
     if _settings.may_be_in_job():
         try:
-            from mlshim import lifecycle
-            from mlshim.logs import _levels
+            from mlshim._core import lifecycle
+            from mlshim._logs import levels
 
-            _levels.watch()
+            levels.watch()
             if lifecycle.starts_job_checks():
-                from mlshim.watch import _arm
+                from mlshim._watch import arm
 
-                _arm.arm()
+                arm.arm()
         except Exception as exc:  # A job that cannot be watched can still train.
-            from mlshim import _notices
+            from mlshim._core import notices
 
-            _notices.warn(f"crashes and hangs will not be reported: {type(exc).__name__}: {exc}")
+            notices.warn(f"crashes and hangs will not be reported: {type(exc).__name__}: {exc}")
 
 
 _start()

@@ -2,7 +2,7 @@
 
 import sys
 
-from mlshim.cli._main import main
+from mlshim._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from mlshim._secrets import redact
+from mlshim._core.secrets import redact
 
 __all__ = ["Finding"]
 

@@ -14,12 +14,13 @@ import stat as _stat
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mlshim.storage import _changes, _errors, _folders, _glob, _renames, _transfers
-from mlshim.storage._backends import store_for
-from mlshim.storage._files import locate
-from mlshim.storage._store import Entry, Store
-from mlshim.storage._transfers import Place
-from mlshim.storage._urls import AnyPath, Url, is_remote, parse
+from mlshim._core.urls import AnyPath, Url, is_remote, parse
+from mlshim._mirror.locating import locate
+from mlshim._storage import changes, errors, folders, renames, transfers
+from mlshim._storage import glob as _glob
+from mlshim._storage.backends import store_for
+from mlshim._storage.store import Entry, Store
+from mlshim._storage.transfers import Place
 
 __all__ = [
     "copy",
@@ -49,18 +50,18 @@ def _place(path: AnyPath) -> Place:
 
 def exists(path: AnyPath) -> bool:
     """Whether there is a file or a folder at `path`."""
-    return _folders.look(*locate(path)) is not None if is_remote(path) else os.path.exists(path)
+    return folders.look(*locate(path)) is not None if is_remote(path) else os.path.exists(path)
 
 
 def isfile(path: AnyPath) -> bool:
-    return _folders.file_entry(*locate(path)) is not None if is_remote(path) else os.path.isfile(path)
+    return folders.file_entry(*locate(path)) is not None if is_remote(path) else os.path.isfile(path)
 
 
 def isdir(path: AnyPath) -> bool:
     if not is_remote(path):
         return os.path.isdir(path)
     try:
-        return _folders.is_folder(*locate(path))
+        return folders.is_folder(*locate(path))
     except FileNotFoundError:
         return False
 
@@ -70,9 +71,9 @@ def stat(path: AnyPath) -> os.stat_result:
     if not is_remote(path):
         return os.stat(path)
     store, url = locate(path)
-    entry = _folders.look(store, url)
+    entry = folders.look(store, url)
     if entry is None:
-        raise _folders.why_no_file(store, url)
+        raise folders.why_no_file(store, url)
     return _stat_result(url, entry)
 
 
@@ -89,7 +90,7 @@ def _stat_result(url: Url, entry: Entry) -> os.stat_result:
 def _children(store: Store, url: Url) -> list[Entry]:
     entries = list(store.list(url.as_folder()))
     if not entries and url.name:
-        raise _folders.why_no_folder(store, url)
+        raise folders.why_no_folder(store, url)
     return sorted((entry for entry in entries if entry.name.strip("/")), key=lambda entry: entry.name.rstrip("/"))
 
 
@@ -142,14 +143,14 @@ def makedirs(path: AnyPath, mode: int = 0o777, exist_ok: bool = False) -> None:
         os.makedirs(path, mode, exist_ok)
         return
     store, url = locate(path)
-    if _folders.is_folder(store, url):
+    if folders.is_folder(store, url):
         if not exist_ok:
-            raise _errors.exists(url)
-    elif _folders.file_entry(store, url.as_file()):
-        raise _errors.exists(url)
+            raise errors.exists(url)
+    elif folders.file_entry(store, url.as_file()):
+        raise errors.exists(url)
     else:
-        _folders.require_no_file_above(store, url.as_file())
-        _transfers.make_marker(url.as_folder())
+        folders.require_no_file_above(store, url.as_file())
+        transfers.make_marker(url.as_folder())
 
 
 def remove(path: AnyPath) -> None:
@@ -163,7 +164,7 @@ def remove(path: AnyPath) -> None:
             return store.delete(url)
         except FileNotFoundError:
             pass
-    raise _folders.why_no_file(store, url)
+    raise folders.why_no_file(store, url)
 
 
 def rmtree(path: AnyPath, ignore_errors: bool = False) -> None:
@@ -173,27 +174,27 @@ def rmtree(path: AnyPath, ignore_errors: bool = False) -> None:
         return
     try:
         url = locate(path)[1]
-        _transfers.delete_entries(url, {entry.name: entry.generation for entry in _tree(url)})
+        transfers.delete_entries(url, {entry.name: entry.generation for entry in _tree(url)})
     except OSError:
         if not ignore_errors:
             raise
 
 
 def _tree(folder: Place, *, moving: bool = False) -> list[Entry]:
-    entries = _transfers.tree(folder, moving=moving)
+    entries = transfers.tree(folder, moving=moving)
     if not entries and isinstance(folder, Url) and folder.name:
-        raise _folders.why_no_folder(store_for(folder), folder)
+        raise folders.why_no_folder(store_for(folder), folder)
     return entries
 
 
 def _copy_file(source: Place, target: Place, *, keep_time: bool = False) -> int | None:
     if isinstance(target, Url):
-        _folders.require_writable_name(store_for(target), target)
+        folders.require_writable_name(store_for(target), target)
     try:
-        return _transfers.copy_file(source, target, keep_time=keep_time)
+        return transfers.copy_file(source, target, keep_time=keep_time)
     except FileNotFoundError:
         if isinstance(source, Url) and not isfile(str(source)):
-            raise _folders.why_no_file(store_for(source), source) from None
+            raise folders.why_no_file(store_for(source), source) from None
         raise
 
 
@@ -203,9 +204,9 @@ def copy(src: AnyPath, dst: AnyPath) -> Any:
         return shutil.copy(os.fsdecode(src), os.fsdecode(dst))
     source, target = _place(src), _place(dst)
     if isinstance(source, Url) and source.names_folder:
-        raise _folders.why_no_file(locate(src)[0], source)
+        raise folders.why_no_file(locate(src)[0], source)
     if _is_folder_target(target):
-        target = _transfers.child(target, source.basename if isinstance(source, Url) else os.path.basename(source))
+        target = transfers.child(target, source.basename if isinstance(source, Url) else os.path.basename(source))
     if source == target:
         raise shutil.SameFileError(f"{source} and {target} are the same file")
     _copy_file(source, target)
@@ -226,10 +227,10 @@ def copytree(src: AnyPath, dst: AnyPath, *, dirs_exist_ok: bool = False) -> Any:
     source, target = _place(src), _place(dst)
     entries = _tree(source)
     if isfile(dst) or (not dirs_exist_ok and isdir(dst)):
-        raise _errors.error(errno.EEXIST, "This already exists: pass dirs_exist_ok=True to merge folders", target)
+        raise errors.error(errno.EEXIST, "This already exists: pass dirs_exist_ok=True to merge folders", target)
     if isinstance(target, Url):
-        _folders.require_no_file_above(locate(dst)[0], target.as_file())
-    _transfers.copy_entries(source, target, entries)
+        folders.require_no_file_above(locate(dst)[0], target.as_file())
+    transfers.copy_entries(source, target, entries)
     return dst
 
 
@@ -243,7 +244,7 @@ def rename(src: AnyPath, dst: AnyPath) -> None:
         return
     source, target = _place(src), _place(dst)
     if isinstance(source, str):
-        _transfers.require_no_link_out(source.rstrip(os.sep))
+        transfers.require_no_link_out(source.rstrip(os.sep))
     elif isinstance(target, Url) and source.is_gs and target.is_gs and _moved_object(source, target):
         return
     if _stat.S_ISDIR(stat(src).st_mode):
@@ -262,8 +263,8 @@ def _moved_object(source: Url, target: Url) -> bool:
         return False
     store = store_for(source)
     try:
-        if not _changes.last_stored(target):
-            _folders.require_writable_name(store, target, parent_exists=source.parent() == target.parent())
+        if not changes.last_stored(target):
+            folders.require_writable_name(store, target, parent_exists=source.parent() == target.parent())
         store.move(source, target)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return False
@@ -275,9 +276,9 @@ def _rename_folder(source: Place, target: Place) -> None:
         if source.as_folder() == target.as_folder():
             return
         if str(target).startswith(str(source.as_folder())):
-            raise _errors.error(errno.EINVAL, f"A folder cannot move into itself ({target})", source)
+            raise errors.error(errno.EINVAL, f"A folder cannot move into itself ({target})", source)
     if isfile(str(target)):
-        raise _errors.error(errno.ENOTDIR, "A folder cannot replace a file: remove the file first", target)
+        raise errors.error(errno.ENOTDIR, "A folder cannot replace a file: remove the file first", target)
     if isdir(str(target)) and listdir(str(target)):
-        raise _errors.error(errno.ENOTEMPTY, "This folder is not empty: remove it first", target)
-    _renames.rename_folder(source, target, _tree(source, moving=True))
+        raise errors.error(errno.ENOTEMPTY, "This folder is not empty: remove it first", target)
+    renames.rename_folder(source, target, _tree(source, moving=True))

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import mlshim
-from mlshim import findings, settings
-from mlshim._secrets import redact
-from mlshim._tasks import in_order, run_all
+from mlshim import findings
+from mlshim._core import settings
+from mlshim._core.secrets import redact
+from mlshim._core.threads import in_order, run_all
 
 
 @pytest.mark.parametrize("env", [{}, {"CLOUD_ML_JOB_ID": "1"}], ids=["laptop", "job"])
@@ -98,10 +99,10 @@ def test_parallel_work_keeps_its_order_and_gets_done_where_no_thread_can_start(m
 
 def test_the_ending_runs_in_order_past_a_failed_step(run_python):
     done = run_python("""
-        from mlshim.lifecycle import Stage, on_ending
-        for stage in reversed(Stage):
-            on_ending(stage, lambda how, stage=stage: print(stage.name, how.kind, repr(how.error)))
-        on_ending(Stage.FILES, lambda how: 1 / 0)
+        from mlshim._core.lifecycle import Phase, on_ending
+        for phase in reversed(Phase):
+            on_ending(phase, lambda how, phase=phase: print(phase.name, how.kind, repr(how.error)))
+        on_ending(Phase.FILES, lambda how: 1 / 0)
         raise KeyError
     """)
     order = ("CALLBACKS", "FILES", "REPORT", "LOGS", "CLEANUP")
@@ -111,7 +112,7 @@ def test_the_ending_runs_in_order_past_a_failed_step(run_python):
 
 def test_a_silent_metadata_server_cannot_hold_the_credential_look_up(run_python):
     source = """
-        from mlshim import credentials
+        from mlshim._core import credentials
         try:
             credentials.lookup(0.5)
         except credentials.NoCredentials as exc:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import mlshim
-from mlshim import _notices, job
+from mlshim._core import identity, notices
 
 LAPTOP = mlshim.Job("local", None, None, None, None, "chief", 0, True, None)
 VERTEX = {"CLOUD_ML_PROJECT_ID": "456", "CLOUD_ML_JOB_ID": "123"}
@@ -27,7 +27,7 @@ def helper(role, index=0):
 
 @pytest.fixture(autouse=True)
 def given(monkeypatch):
-    monkeypatch.setattr(_notices, "_said", set())
+    monkeypatch.setattr(notices, "_said", set())
     monkeypatch.setattr(sys, "argv", ["trainer"])
 
     def given(env, *words):
@@ -89,7 +89,7 @@ ENVIRONMENTS = {
 def test_each_environment_is_understood(given, caplog, name):
     env, differences = ENVIRONMENTS[name]
     assert given(env) == dataclasses.replace(LAPTOP, **differences)
-    assert job.inside_job() == ("platform" in differences)
+    assert identity.inside_job() == ("platform" in differences)
     assert not caplog.messages
 
 
@@ -113,7 +113,10 @@ def test_checkpoints_go_under_the_job_dir_unless_vertex_names_a_place(given):
 
 def test_mlshims_own_files_never_ship_with_a_vertex_model(given):
     given({"AIP_MODEL_DIR": "gs://b/base/model/"})
-    assert (job.own_dir(), job.own_dir("gs://b/other/model")) == ("gs://b/base/mlshim", "gs://b/other/model/mlshim")
+    assert (identity.own_dir(), identity.own_dir("gs://b/other/model")) == (
+        "gs://b/base/mlshim",
+        "gs://b/other/model/mlshim",
+    )
 
 
 MALFORMED = [
@@ -142,7 +145,7 @@ def test_lightnings_processes_do_not_share_their_files_names(given):
     names = set()
     for local_rank in "012":
         given({"LOCAL_RANK": local_rank})
-        names.add(job.attempt_name())
+        names.add(identity.attempt_name())
     assert len(names) == 3
 
 

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.trainers import start  # noqa: F401
 
-from mlshim import _secrets
-from mlshim._secrets import HIDDEN, redact
-from mlshim.logs import _entries, _target
+from mlshim._core import secrets
+from mlshim._core.secrets import HIDDEN, redact
+from mlshim._logs import entries, target
 
 S = "Zq7xW2made9up"
 
@@ -23,7 +23,7 @@ S = "Zq7xW2made9up"
 @pytest.fixture(autouse=True)
 def _forget_afterwards(monkeypatch):
     for name in ("_known", "_noted", "_variables", "_words"):
-        monkeypatch.setattr(_secrets, name, getattr(_secrets, name))
+        monkeypatch.setattr(secrets, name, getattr(secrets, name))
 
 
 @pytest.mark.parametrize(
@@ -115,13 +115,13 @@ def test_values_are_known_from_the_environment_and_the_command_line_as_they_chan
 def test_log_fields_are_hidden_by_name_and_their_values_wherever_they_stand():
     fields = {"hf_token": S, "db": {"password": 1234, "port": 1}, "tokenizer": "bert-base-1x", "token": 7, "key": [1]}
     record = logging.makeLogRecord({"msg": f"signing in with {S}", **fields})
-    payload = json.loads(_entries.from_record(record, None))["jsonPayload"]
+    payload = json.loads(entries.from_record(record, None))["jsonPayload"]
     assert payload["message"] == f"signing in with {HIDDEN}"
     assert {name: payload[name] for name in fields} == fields | {
         "hf_token": HIDDEN,
         "db": {"password": HIDDEN, "port": 1},
     }
-    assert _target.current(labels={"api_key": "abc", "model": "rnn"}).labels == {"api_key": HIDDEN, "model": "rnn"}
+    assert target.current(labels={"api_key": "abc", "model": "rnn"}).labels == {"api_key": HIDDEN, "model": "rnn"}
 
 
 PIECES = st.sampled_from([*"=:'\"\\ ,\n@/?&[](){}-", "password", "--token", "key", "://", "Bearer ", 'File "', S, "x"])
@@ -129,14 +129,14 @@ PIECES = st.sampled_from([*"=:'\"\\ ,\n@/?&[](){}-", "password", "--token", "key
 
 @given(st.lists(PIECES).map("".join), st.lists(PIECES).map("".join))
 def test_a_known_value_survives_in_no_surroundings(before, after):
-    _secrets.learn(["--api-key", S])
+    secrets.learn(["--api-key", S])
     assert S not in redact(before + S + after)
 
 
 def test_no_text_takes_more_than_linear_time(run_python):
     # At a quadratic cost, these would outlast the timeout.
     done = run_python(r"""
-        from mlshim._secrets import redact
+        from mlshim._core.secrets import redact
         for head, pieces in {
             "key ": ("eyJ-", "key=", "key='", "a", " ", "-", "\n ", 'File "'),
             "password=": ("a,", "("),

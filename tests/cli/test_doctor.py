@@ -11,9 +11,10 @@ import pytest
 import requests
 from support import cuda
 
-from mlshim import credentials
-from mlshim.cli import _doctor, _doctor_machine
-from mlshim.cli._main import main
+from mlshim._cli import doctor as _doctor
+from mlshim._cli import doctor_machine
+from mlshim._cli.main import main
+from mlshim._core import credentials
 
 JOB_DIR = "gs://b/run"
 JOB_ACCOUNT = "job@other-project.iam.gserviceaccount.com"
@@ -167,13 +168,13 @@ def test_a_container_near_its_memory_limit_warns(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(str(2**30))
     (tmp_path / "memory.stat").write_text(f"anon {2**30 - 2**20}\nfile 999\n")
     monkeypatch.setenv("_MLSHIM_CGROUP", str(tmp_path))
-    (finding,) = _doctor_machine.check_memory()
+    (finding,) = doctor_machine.check_memory()
     assert (finding.status, finding.detail) == ("warn", "1 MiB free of this container's 1.0 GiB")
 
 
 def test_a_temporary_folder_that_cannot_be_written_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
-    (finding,) = _doctor_machine.check_disk()
+    (finding,) = doctor_machine.check_disk()
     assert finding.status == "fail" and "TMPDIR" in finding.fix
 
 

@@ -8,9 +8,9 @@ from support import trainers
 from support.trainers import as_task
 
 import mlshim
-from mlshim.cli._main import COMMANDS, main
-from mlshim.watch import _publish
-from mlshim.watch._report import Report
+from mlshim._cli.main import COMMANDS, main
+from mlshim._reports import publish
+from mlshim._reports.report import Report
 
 start = trainers.start
 
@@ -28,7 +28,7 @@ def explain(capsys):
 
 def leave(folder, task, time, summary="It broke", kind="signal", **fields):
     report = Report(kind, summary, time=time, task=task, name=f"{task}.attempt{time}", **fields)
-    _publish.store(report, str(folder / "mlshim"), 5)
+    publish.store(report, str(folder / "mlshim"), 5)
 
 
 @pytest.mark.parametrize(

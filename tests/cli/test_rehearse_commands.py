@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 from support.wheels import CHECKOUT
 
-from mlshim.cli._main import UserError, main
-from mlshim.cli._rehearsal import _cluster, _command, _gcloud, _images, _legacy, _uv, _vertex
+from mlshim._cli import rehearse_words
+from mlshim._cli.main import main
+from mlshim._core.errors import UserError
+from mlshim._jobspec import gcloud, images, legacy, uv, vertex
+from mlshim._rehearsal import cluster
 
 TF = "us-docker.pkg.dev/vertex-ai/training/tf-cpu.2-17.py310:latest"
 LEGACY = "gcloud ai-platform jobs submit training job_1 --package-path trainer --module-name trainer.task"
@@ -30,14 +33,14 @@ def _in_a_project(tmp_path, monkeypatch):
 def read(command, config=None):
     if config is not None:
         Path("job.yaml").write_text(textwrap.dedent(config))
-    return _command.read(shlex.split(command))[1]
+    return rehearse_words.read(shlex.split(command))[1]
 
 
 def image_of(command, config=None):
     if config is not None:
         Path("job.yaml").write_text(textwrap.dedent(config))
-    options, submission = _command.read(shlex.split(command))
-    return _images.describe(submission, options.image_requirements, options.image_package)
+    options, submission = rehearse_words.read(shlex.split(command))
+    return images.describe(submission, options.image_requirements, options.image_package)
 
 
 def shape(submission):
@@ -118,7 +121,7 @@ def test_a_tuning_job_is_rehearsed_as_its_first_trial():
     """
     job = read(f"{LEGACY} --job-dir gs://b/job/ --config job.yaml", config)
     assert " ".join(job.pools[0].args) == "--batch 128.0 --layers 2 --lr 0.001 --cell gru --job-dir gs://b/job/1"
-    assert json.loads(_cluster.tasks(job)[0].env["TF_CONFIG"])["task"] == {"type": "master", "index": 0, "trial": "1"}
+    assert json.loads(cluster.tasks(job)[0].env["TF_CONFIG"])["task"] == {"type": "master", "index": 0, "trial": "1"}
 
 
 def test_unknown_flags_and_keys_get_a_warning_that_keeps_their_values_out():
@@ -162,7 +165,7 @@ CUSTOM_JOB = f"""
 
 def test_a_vertex_config_gives_each_replica_the_services_variables():
     job = read(f"{VERTEX} --config job.yaml", CUSTOM_JOB)
-    tasks = _cluster.tasks(job)
+    tasks = cluster.tasks(job)
     assert [task.name for task in tasks] == ["workerpool0-0", "workerpool1-0", "workerpool1-1", "workerpool3-0"]
     env = tasks[2].env
     assert (tasks[2].pool.args, tasks[2].pool.env, job.warnings) == (("--from-file",), {"SEED": "7"}, [])
@@ -176,15 +179,15 @@ def test_a_vertex_config_gives_each_replica_the_services_variables():
 def test_a_worker_pool_spec_replaces_the_files_pools_and_keeps_its_output_directory():
     job = read(f"{ONE_POOL} --config job.yaml", CUSTOM_JOB)
     assert (shape(job), job.pools[0].args, job.output) == ([("chief", 1)], (), "gs://b/out/")
-    assert "TF_CONFIG" not in _cluster.tasks(job)[0].env
+    assert "TF_CONFIG" not in cluster.tasks(job)[0].env
 
 
 def test_a_large_cluster_is_cut_down_and_says_so_unless_workers_is_given():
     pools = read(f"{STAGED} --scale-tier PREMIUM_1").pools
-    cut, (note,) = _cluster.resize(pools, None)
+    cut, (note,) = cluster.resize(pools, None)
     assert [pool.count for pool in cut] == [1, 2, 2] and "2 of the 19 worker" in note.detail
-    assert [pool.count for pool in _cluster.resize(pools, 3)[0]] == [1, 3, 2]
-    assert _cluster.resize(read(STAGED).pools, 0) == (read(STAGED).pools, [])
+    assert [pool.count for pool in cluster.resize(pools, 3)[0]] == [1, 3, 2]
+    assert cluster.resize(read(STAGED).pools, 0) == (read(STAGED).pools, [])
 
 
 @pytest.mark.parametrize(
@@ -218,7 +221,7 @@ def test_the_user_can_say_what_an_unknown_image_holds():
     Path("freeze.txt").write_text("# pip freeze\nnumpy==1.26.4  # old\n\nconda @ file:///home/conda/work\n")
     for command in (mine, ONE_POOL):
         image = image_of(f"--image-requirements freeze.txt {command}")
-        assert image.known and set(image.requirements) - set(_images._BUILD_TOOLS) == {"numpy==1.26.4", "conda"}
+        assert image.known and set(image.requirements) - set(images._BUILD_TOOLS) == {"numpy==1.26.4", "conda"}
 
 
 def test_a_python_that_pyenv_hides_behind_a_refusing_shim_is_found(tmp_path, monkeypatch):
@@ -229,7 +232,7 @@ def test_a_python_that_pyenv_hides_behind_a_refusing_shim_is_found(tmp_path, mon
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PYENV_ROOT", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path / "shims"))
-    assert _uv.find_python("3.77") == (str(tmp_path.resolve() / "versions/3.77.1/bin/python"), "3.77.1")
+    assert uv.find_python("3.77") == (str(tmp_path.resolve() / "versions/3.77.1/bin/python"), "3.77.1")
 
 
 @pytest.mark.parametrize(
@@ -322,6 +325,6 @@ def test_the_manual_sends_mlshims_wheel_first_and_starts_through_run_on_both_ser
 
 def test_the_manual_lists_every_flag_that_is_understood():
     listed = set(re.findall(r"`(--?[\w-]+)", (CHECKOUT / "docs" / "rehearse.md").read_text()))
-    flags = {flag for module in (_legacy, _vertex) for flag in (*module.FLAGS, *module.IDLE_FLAGS, *module.SWITCHES)}
-    own = set(_command.parser()._option_string_actions) - {"-h", "--help"}
-    assert {*flags, *_gcloud.WIDE_FLAGS, *_gcloud.WIDE_SWITCHES, *own} - listed == set()
+    flags = {flag for module in (legacy, vertex) for flag in (*module.FLAGS, *module.IDLE_FLAGS, *module.SWITCHES)}
+    own = set(rehearse_words.parser()._option_string_actions) - {"-h", "--help"}
+    assert {*flags, *gcloud.WIDE_FLAGS, *gcloud.WIDE_SWITCHES, *own} - listed == set()

@@ -12,7 +12,7 @@ from support import wheels
 from support.rehearsals import JOB_DIR, PLAIN, SUBMIT, Project
 from support.trainers import needs_proc, until
 
-from mlshim.cli._rehearsal import _uv
+from mlshim._jobspec import uv
 
 VERTEX = ("gcloud", "ai", "custom-jobs", "create", "--display-name=job", "--region=us-central1")
 POOL = "--worker-pool-spec=machine-type=n1-standard-4,executor-image-uri=gcr.io/me/mine"
@@ -241,7 +241,7 @@ def test_vertexs_local_package_gets_only_its_own_folder_and_its_requirements(pro
 @pytest.mark.slow
 def test_the_job_runs_on_its_own_python_version(project):
     others = (f"3.{minor}" for minor in (10, 12, 13, 11) if minor != sys.version_info.minor)
-    version = next((version for version in others if _uv.find_python(version)), None)
+    version = next((version for version in others if uv.find_python(version)), None)
     if version is None:
         pytest.skip("needs a second Python")
     project.task(f"import sys\nprint('minor', sys.version_info.minor)\n{SAVE}")

@@ -5,10 +5,10 @@ import pytest
 JOB = {"CLOUD_ML_JOB_ID": "123", "CLOUD_ML_PROJECT_ID": "456"}
 COUNTING = """
 import multiprocessing, mlshim
-from mlshim.logs import _selftest
-from mlshim.profiling import _check
-_selftest.start_in_background = lambda: print("logging", flush=True)
-_check.check_at_start = lambda: print("cupti", flush=True)
+from mlshim._logs import delivery
+from mlshim._profiling import check
+delivery.start_self_test = lambda: print("logging", flush=True)
+check.check_at_start = lambda: print("cupti", flush=True)
 """
 
 
@@ -30,7 +30,7 @@ def test_checks_run_once_and_only_in_a_jobs_main_process(run_python, local_cloud
 
 
 def test_a_check_that_fails_costs_neither_the_parse_nor_the_other_check(run_python, local_cloud):
-    source = "_selftest.start_in_background = lambda: 1 / 0\nprint(mlshim.parse_args().job_dir)"
+    source = "delivery.start_self_test = lambda: 1 / 0\nprint(mlshim.parse_args().job_dir)"
     done = run_python(COUNTING + source, "--job-dir", "out", env=JOB)
     assert done.stdout.split() == ["cupti", "out"]
     assert "self-test could not start" in done.stderr

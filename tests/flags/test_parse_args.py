@@ -272,7 +272,7 @@ def test_an_unknown_flag_takes_nothing_that_is_anothers(caplog, arguments, line,
 
 
 def test_a_line_with_too_many_readings_to_try_stops(capsys, monkeypatch):
-    monkeypatch.setattr("mlshim.flags._repair._MOST_READINGS", 3)
+    monkeypatch.setattr("mlshim._flags.repair._MOST_READINGS", 3)
     assert "cannot tell" in refusal(capsys, build("data"), "--a 1 --b 2 --c 3 --y=1 d.csv")
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from mlshim.flags import _absl, _click
+from mlshim._flags import for_absl, for_click
 
 NAMES = ["--epochs", "--rate", "--name", "--batch_size", "--aug", "--cache", "--tag", "-n", "-v"]
 UNDECLARED = [
@@ -59,7 +59,7 @@ def test_what_absl_parses_comes_out_the_same():
             flags.DEFINE_multi_string("tag", [], "", flag_values=values)
             argv, plain = ["trainer", *words], flags.FlagValues.__call__
             try:
-                rest = _absl.parse(values, plain, argv, known_only) if shimmed else plain(values, argv, known_only)
+                rest = for_absl.parse(values, plain, argv, known_only) if shimmed else plain(values, argv, known_only)
             except (flags.Error, ValueError):
                 return None
             return values.flag_values_dict(), rest
@@ -104,7 +104,7 @@ def test_what_click_parses_comes_out_the_same():
             seen.clear()
             try:
                 if shimmed:
-                    words = _click.repair_words(click.Context(command, **command.context_settings), words)
+                    words = for_click.repair_words(click.Context(command, **command.context_settings), words)
                 command.main(list(words), "trainer", standalone_mode=False)
             except click.UsageError:
                 return None

@@ -176,7 +176,7 @@ def test_drain_ships_what_a_killed_trainer_left(run_job, run_python, cloud, scra
     cloud.clear_faults()
     assert not stored(cloud)
 
-    done = run_python(f"from mlshim.logs._delivery import drain; drain({str(scratch)!r}, 60)")
+    done = run_python(f"from mlshim._logs.delivery import drain; drain({str(scratch)!r}, 60)")
     assert numbered(messages(cloud)) == each_once(300)
     assert {entry["resource"]["labels"]["job_id"] for entry in stored(cloud)} == {"4242"}
     assert "dropped 1 log record" in done.stderr
@@ -186,13 +186,13 @@ def test_drain_ships_what_a_killed_trainer_left(run_job, run_python, cloud, scra
 def test_submit_logs_only_where_logging_is_set_up(run_job, cloud):
     run_job("""
         import mlshim
-        from mlshim.logs import _delivery, _setup
-        _setup.undo()
-        assert not _delivery.submit("ERROR", "too early", {})
+        from mlshim._logs import delivery, setup
+        setup.undo()
+        assert not delivery.submit("ERROR", "too early", {})
         mlshim.setup_logging("CRITICAL")
-        assert _delivery.submit("ERROR", "the report", {"status": 1})
-        _setup.undo()
-        assert not _delivery.submit("ERROR", "too late", {})
+        assert delivery.submit("ERROR", "the report", {"status": 1})
+        setup.undo()
+        assert not delivery.submit("ERROR", "too late", {})
     """)
     (entry,) = stored(cloud)
     assert entry["severity"] == "ERROR"

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from support.logs import messages, stored
 
 import mlshim
-from mlshim.logs import _entries, _target
+from mlshim._logs import entries as _entries
+from mlshim._logs import target
 
 
 def entry(message, *args, **extra):
@@ -60,7 +61,7 @@ def test_a_handler_from_dict_config_labels_its_entries_as_the_service_does(run_j
 
 def test_the_legacy_services_task_name_comes_from_tf_config(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", json.dumps({"task": {"type": "worker", "index": 0}, "job": {"job_name": "rnn_7"}}))
-    labels = _target.current().request("p")["resource"]["labels"]
+    labels = target.current().request("p")["resource"]["labels"]
     assert labels == {"project_id": "p", "job_id": "rnn_7", "task_name": "worker-replica-0"}
 
 

@@ -17,8 +17,8 @@ from support.logs import (
     wait_for,
 )
 
-from mlshim.logs import _saved
-from mlshim.logs._journal import Journal
+from mlshim._logs import saved as _saved
+from mlshim._logs.journal import Journal
 
 
 def shown(stdout):
@@ -138,8 +138,8 @@ def test_a_backlog_that_takes_long_to_save_does_not_make_the_job_dir_look_dead(s
     cloud.deny(CREATE)
     job = start_job("""
         import logging, mlshim
-        from mlshim.logs import _fallback
-        _fallback._CHUNK_BYTES = 2**17
+        from mlshim._logs import fallback
+        fallback._CHUNK_BYTES = 2**17
         mlshim.setup_logging()
         for number in range(100):
             logging.info("record %d %s", number, "x" * 10_000)
@@ -155,8 +155,8 @@ def test_a_request_that_hangs_does_not_hold_up_the_fallback(start_job, cloud):
     stall = cloud.inject("stall", op="log", times=None)
     job = start_job("""
         import logging, mlshim
-        from mlshim.logs import _shipper
-        _shipper._REQUEST_SECONDS = 600
+        from mlshim._logs import shipper
+        shipper._REQUEST_SECONDS = 600
         mlshim.setup_logging()
         logging.info("record 0")
         input()
@@ -211,8 +211,8 @@ def test_the_journal_stays_under_its_cap_and_says_what_it_dropped(start_job, clo
     cloud.deny(CREATE)
     job = start_job("""
         import logging, mlshim
-        from mlshim.logs import _journal
-        _journal.MOST_BYTES, _journal.SEGMENT_BYTES = 2**20, 2**17
+        from mlshim._logs import journal
+        journal.MOST_BYTES, journal.SEGMENT_BYTES = 2**20, 2**17
         mlshim.setup_logging()
         for number in range(3000):
             logging.info("record %d %s", number, "x" * 1000)
@@ -276,8 +276,8 @@ def test_a_crash_on_a_slow_link_without_the_role_saves_every_record(run_job, clo
     cloud.inject(lambda: time.sleep(0.4), op="write", times=None)
     source = """
         import logging, mlshim
-        from mlshim.logs import _delivery, _fallback
-        _delivery._PATIENCE_SECONDS, _fallback._CHUNK_BYTES = 1, 2**16
+        from mlshim._logs import delivery, fallback
+        delivery._PATIENCE_SECONDS, fallback._CHUNK_BYTES = 1, 2**16
         mlshim.setup_logging()
         for number in range(100):
             logging.info("record %d %s", number, "x" * 10_000)

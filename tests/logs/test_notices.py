@@ -4,7 +4,7 @@ from support.logs import messages
 
 CONFIGURATIONS = """
     import contextlib, io, logging, logging.config, sys
-    from mlshim import _notices
+    from mlshim._core import notices
 
     def refuse(record):
         raise RuntimeError
@@ -25,9 +25,9 @@ CONFIGURATIONS = """
         logging.root.setLevel("WARNING")
         logging.disable(0)
         configure()
-        _notices.warn(f"notice {number}")
+        notices.warn(f"notice {number}")
     sys.stderr = None
-    _notices.warn("notice 10")
+    notices.warn("notice 10")
 """
 
 
@@ -51,10 +51,10 @@ def test_an_ignored_flag_and_an_unstored_file_are_named_at_any_level(run_job, cl
 def test_every_kind_of_notice_hides_secrets(run_python):
     done = run_python("""
         import logging
-        from mlshim import _notices
+        from mlshim._core import notices
         for level in ("INFO", "ERROR"):
             logging.basicConfig(level=level, force=True)
-            for tell in (_notices.warn, _notices.inform, _notices.say):
+            for tell in (notices.warn, notices.inform, notices.say):
                 tell("at https://user:hunter2@example.com/\\n")
     """)
     assert done.stderr.count("@example.com") == 5 and "hunter2" not in done.stderr

@@ -12,8 +12,8 @@ from google.oauth2 import service_account
 from support.logs import CREATE, JOB, closed_port, saved, self_tests
 
 import mlshim
-from mlshim import credentials
-from mlshim.logs import _background, _selftest, _transport, _verdicts
+from mlshim._core import credentials
+from mlshim._logs import background, selftest, transport, verdicts
 
 PROJECT = JOB["CLOUD_ML_PROJECT_ID"]
 
@@ -21,7 +21,7 @@ PROJECT = JOB["CLOUD_ML_PROJECT_ID"]
 @pytest.fixture(autouse=True)
 def _libraries_loaded():
     """On a busy machine, loading them could use up the time of whichever test comes first."""
-    _background.load(*_transport._MODULES)
+    background.load(*transport._MODULES)
 
 
 @pytest.fixture
@@ -122,8 +122,8 @@ def test_a_call_that_obeys_no_timeout_still_gets_a_verdict(cloud, in_job, monkey
             released.wait()
             raise OSError
 
-    assert _selftest._SECONDS < 10
-    monkeypatch.setattr(_selftest, "_SECONDS", 0.5)
+    assert selftest._SECONDS < 10
+    monkeypatch.setattr(selftest, "_SECONDS", 0.5)
     monkeypatch.setattr(credentials, "_assumed", credentials.Identity(Stuck(), None))
     finding = mlshim.check_logging()
     released.set()
@@ -134,14 +134,14 @@ def test_slow_imports_are_not_blamed_on_the_network(run_job):
     done = run_job(
         """
         import sys, threading, mlshim
-        from mlshim.logs import _selftest
+        from mlshim._logs import selftest
         class Slow:
             def create_module(self, spec): pass
             def exec_module(self, module): threading.Event().wait()
             def find_spec(self, name, path, target=None):
                 return type(sys.__spec__)(name, self) if name == "google.auth" else None
         sys.meta_path.insert(0, Slow())
-        _selftest._SECONDS = 2
+        selftest._SECONDS = 2
         print(mlshim.check_logging())
         """
     )
@@ -166,8 +166,8 @@ def test_it_tests_as_an_assumed_identity(cloud, in_job):
 
 
 def test_names_stay_single_words_in_a_command():
-    caller = _verdicts.Caller("o'neil@example.com", "my project; $HOME", False, None)
-    _, fix = _verdicts._explain(403, "IAM_PERMISSION_DENIED", "", caller)
+    caller = verdicts.Caller("o'neil@example.com", "my project; $HOME", False, None)
+    _, fix = verdicts._explain(403, "IAM_PERMISSION_DENIED", "", caller)
     assert shlex.split(fix)[3:5] == ["my project; $HOME", "--member=user:o'neil@example.com"]
 
 

@@ -142,7 +142,7 @@ def test_googles_libraries_are_never_imported_on_the_trainers_thread(run_job, cl
 def test_undo_restores_everything(run_job, cloud):
     done = run_job("""
         import logging, sys, warnings, mlshim
-        from mlshim.logs import _setup
+        from mlshim._logs import setup
         logging.basicConfig(format="%(message)s")
         def state():
             root = logging.root
@@ -152,8 +152,8 @@ def test_undo_restores_everything(run_job, cloud):
         before = state()
         mlshim.setup_logging()
         logging.warning("during")
-        _setup.undo()
-        _setup.undo()
+        setup.undo()
+        setup.undo()
         assert state() == before
         logging.warning("after")
         mlshim.setup_logging()

@@ -76,16 +76,16 @@ def test_install_imports_no_library_in_order_to_patch_it(run_python):
 def test_keywords_switch_reports_and_logs_in_a_job(run_python, local_cloud):
     source = """
         import json, logging, mlshim
-        from mlshim.watch import _arm
+        from mlshim._watch import arm
         seen = []
         def after(change, **keywords):
             change(**keywords)
-            seen.append([_arm.is_armed(), hasattr(logging.StreamHandler.emit, "__wrapped__")])
-        after(_arm.arm)
+            seen.append([arm.is_armed(), hasattr(logging.StreamHandler.emit, "__wrapped__")])
+        after(arm.arm)
         after(mlshim.install, reports=False, logs=False)
         after(mlshim.install)
         after(mlshim.uninstall)
-        after(_arm.disarm)
+        after(arm.disarm)
         after(mlshim.install, logs=False)
         after(mlshim.uninstall)
         after(mlshim.setup_logging)

@@ -104,7 +104,8 @@ def test_local_work_loads_no_storage_and_other_schemes_are_local_as_before(insta
         with tempfile.NamedTemporaryFile(dir="s3://bkt") as file:
             shutil.copy(file.name, "gs")
         sqlite3.connect("local.db").close()
-        print(json.dumps([name for name in sys.modules if name.startswith(("mlshim.storage.", "mlshim.dropin"))]))
+        layers = ("mlshim._storage", "mlshim._files", "mlshim._mirror.")
+        print(json.dumps([name for name in sys.modules if name.startswith(layers)]))
     """)
-    assert sorted(printed(done)) == ["mlshim.dropin", "mlshim.dropin._lexical", "mlshim.storage._rescue"]
+    assert sorted(printed(done)) == ["mlshim._mirror.rescue"]
     assert (tmp_path / "s3:/bkt/a").read_text() == "local" and not cloud.requests

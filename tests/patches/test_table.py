@@ -8,8 +8,8 @@ import textwrap
 
 import pytest
 
-from mlshim import _notices
-from mlshim.patches._table import Patch, Step, Table
+from mlshim._core import notices
+from mlshim._install.table import Patch, Step, Table
 
 LIBRARY = """
 from os import getcwd
@@ -47,7 +47,7 @@ def excited(original):
 def write(tmp_path, monkeypatch):
     """Write a module that can be imported. `lib` is there already."""
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_notices, "_said", set())
+    monkeypatch.setattr(notices, "_said", set())
     names = []
 
     def write(name, source):

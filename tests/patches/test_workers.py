@@ -79,7 +79,7 @@ def test_the_images_sitecustomize_still_runs_and_other_subprocesses_are_untouche
     (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customized = True")
     source = """
         import multiprocessing, os, subprocess, sys
-        QUESTION = "__import__('sys').customized, 'mlshim.patches' in __import__('sys').modules"
+        QUESTION = "__import__('sys').customized, 'mlshim._install' in __import__('sys').modules"
         if __name__ == "__main__":
             import mlshim
             before = dict(os.environ)
@@ -104,7 +104,7 @@ def test_work_left_while_a_worker_imports_the_trainer_is_finished_when_it_ends(r
             worker.start()
             worker.join()
         else:
-            from mlshim import lifecycle
-            lifecycle.on_ending(lifecycle.Stage.FILES, lambda how: print(how.kind, flush=True))
+            from mlshim._core import lifecycle
+            lifecycle.on_ending(lifecycle.Phase.FILES, lambda how: print(how.kind, flush=True))
     """
     assert run_python(source).stdout == "error\n"

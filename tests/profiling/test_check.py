@@ -12,23 +12,23 @@ import pytest
 from support import cuda
 
 import mlshim
-from mlshim.profiling import _search
+from mlshim._profiling import search
 
 # The real machine's toolkits, loader cache and packages are put out of sight.
 PRELUDE = """
 import ctypes, dataclasses, json, os, sys
 import mlshim
-from mlshim.profiling import _check, _search
+from mlshim._profiling import check, search
 sys.prefix = sys.base_prefix = os.path.abspath("prefix")
-_search.LOADER_CACHE, _search.LOADER_FOLDERS = "ld.so.cache", ()
-_search.TOOLKITS = (os.path.abspath("usr/local/cuda*"),)
+search.LOADER_CACHE, search.LOADER_FOLDERS = "ld.so.cache", ()
+search.TOOLKITS = (os.path.abspath("usr/local/cuda*"),)
 
 def mapped():
     return sorted({line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if "/libcu" in line})
 """
 REPORT = """
 finding = mlshim.check_cupti()
-facts = dict(dataclasses.asdict(finding), dangerous=_check.verdict().dangerous, mapped=mapped(), pid=os.getpid())
+facts = dict(dataclasses.asdict(finding), dangerous=check.verdict().dangerous, mapped=mapped(), pid=os.getpid())
 print(json.dumps(facts))
 """
 
@@ -187,8 +187,8 @@ def test_each_fault_has_its_own_fix(machine, behaviour, detail, fix, dangerous):
 def test_a_library_that_hangs_is_killed_at_the_deadline(machine):
     cuda.cupti(machine.lib, "hangs")
     done = machine.run("""
-        _check.SECONDS = 3
-        print(mlshim.check_cupti(), _check.verdict().dangerous)
+        check.SECONDS = 3
+        print(mlshim.check_cupti(), check.verdict().dangerous)
         try:
             os.waitpid(-1, os.WNOHANG)
         except ChildProcessError:
@@ -238,7 +238,7 @@ def test_cupti_is_not_blamed_where_the_driver_gives_no_gpu(machine, gpus, status
 
 
 def test_a_driver_that_hangs_is_given_up(machine):
-    found = machine.check("_check.SECONDS = 2", STAND_IN_GPUS="hang")
+    found = machine.check("check.SECONDS = 2", STAND_IN_GPUS="hang")
     assert (found["status"], found["dangerous"]) == ("warn", False) and "not checked" in found["detail"]
 
 
@@ -256,13 +256,13 @@ def test_no_tensorflow_or_a_cpu_build_is_skipped(machine):
 
 def test_without_a_driver_the_start_check_starts_nothing(machine):
     machine.driver.unlink()
-    done = machine.run("_check.check_at_start(); print('subprocess' in sys.modules, mlshim.check_cupti())")
+    done = machine.run("check.check_at_start(); print('subprocess' in sys.modules, mlshim.check_cupti())")
     assert (done.stdout, done.stderr) == ("False SKIP  cupti: no GPU: this machine has no NVIDIA driver\n", "")
 
 
 def test_the_start_check_warns_once_and_is_remembered(machine):
     cuda.cupti(machine.lib, "forbidden")
-    done = machine.run("_check.check_at_start(); _check.check_at_start()")
+    done = machine.run("check.check_at_start(); check.check_at_start()")
     assert done.stderr.count("not permitted") == 1 and machine.subscriptions() == ["forbidden"]
 
 
@@ -282,4 +282,4 @@ def test_the_wanted_version_comes_from_the_best_source(tmp_path, monkeypatch, he
     (tmp_path / f"tensorflow-{release}.dist-info").mkdir()
     monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
-    assert _search.installed_tensorflow().cupti == wanted
+    assert search.installed_tensorflow().cupti == wanted

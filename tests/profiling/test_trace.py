@@ -10,7 +10,7 @@ from mlshim.testing import LocalCloud
 
 SCENES = """
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
-from mlshim.profiling import _events, _trace
+from mlshim._profiling import events, trace
 
 def step(path):
     options, metadata = mlshim.run_options(), tf.compat.v1.RunMetadata()
@@ -20,7 +20,7 @@ def step(path):
 
 def distributed():
     options = tf.compat.v1.RunOptions(trace_level="FULL_TRACE")
-    _trace.make_safe(options, distributed=True)
+    trace.make_safe(options, distributed=True)
     return options.TraceLevel.Name(options.trace_level)
 
 def block(logdir):
@@ -45,7 +45,7 @@ def with_gpu_events():
     space = XSpace()
     space.planes.add(name="/device:GPU:0").lines.add().events.add()
     pathlib.Path("events.pb").write_bytes(space.SerializeToString())
-    _events.review_profile(["events.pb"])
+    events.review_profile(["events.pb"])
 scene("gpu events", with_gpu_events)
 
 # Last, since TensorFlow's profiler counts the GPUs only once.

@@ -29,7 +29,7 @@ def _short_waits(monkeypatch, tmp_path):
     monkeypatch.setenv("MLSHIM_STORAGE_DEADLINE", "9")  # A stall is noticed after a third of it.
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # Failed writes keep their bytes there.
     # gfile rests for minutes after one overdue call, which would keep it out of the next test.
-    monkeypatch.setattr("mlshim.storage._checked._resting_until", 0.0)
+    monkeypatch.setattr("mlshim._storage.checked._resting_until", 0.0)
 
 
 def write(path, data, mode="wb"):
@@ -300,7 +300,7 @@ def test_parts_never_show_and_go_when_compose_is_refused(bucket, local_cloud):
 
 def test_parts_of_a_killed_upload_are_swept_once_stale(bucket, local_cloud, monkeypatch):
     for stale_ns, name in ((3600 * 10**9, "fresh"), (0, "stale")):
-        monkeypatch.setattr("mlshim.storage._parts._STALE_NS", stale_ns)
+        monkeypatch.setattr("mlshim._storage.parts._STALE_NS", stale_ns)
         local_cloud.create_bucket(f"{bucket}-{name}".removeprefix("gs://"))
         local_cloud.put(f"{bucket}-{name}/.mlshim-parts/abc-00", b"part")
         write(f"{bucket}-{name}/f", DATA)

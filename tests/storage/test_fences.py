@@ -26,7 +26,7 @@ def ops(cloud):
 def late(local_cloud, monkeypatch):
     """Holds back one request until the client has given up on it. The result lets it through, and waits for it."""
     monkeypatch.setenv("MLSHIM_STORAGE_DEADLINE", "60")
-    monkeypatch.setattr("mlshim.storage._link.silence_limit", lambda: 0.3 if not held else 60)
+    monkeypatch.setattr("mlshim._storage.connection.silence_limit", lambda: 0.3 if not held else 60)
     held, released = [], threading.Event()
 
     def hold(record):

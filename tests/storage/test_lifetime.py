@@ -14,8 +14,8 @@ import google_crc32c
 import pytest
 
 import mlshim
-from mlshim import _scratch
-from mlshim.storage._recovery import recover
+from mlshim._core import scratch
+from mlshim._mirror.recovery import recover
 
 FORKS = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -267,7 +267,7 @@ def test_a_killed_process_leaves_its_flushed_logs_for_recovery(trainer, bucket, 
         checkpoint.write(bytes(99999))
         os.kill(os.getpid(), 9)
     """
-    done, _ = trainer(source, **{_scratch.SHARED: str(trainer.temp)})
+    done, _ = trainer(source, **{scratch.SHARED: str(trainer.temp)})
     assert done.returncode == -signal.SIGKILL
     assert sorted(recover(str(trainer.temp))) == [f"{bucket}/f", f"{bucket}/f.txt"]
     assert [local_cloud.get(url) for url in local_cloud.list(bucket)] == [b"old one\ntwo\n", b"text\n"]

@@ -14,8 +14,8 @@ class Terminal(io.StringIO):
 @pytest.fixture
 def transfer(bucket, monkeypatch):
     def run(seconds_before_showing):
-        monkeypatch.setattr("mlshim.storage._progress._QUIET_SECONDS", seconds_before_showing)
-        monkeypatch.setattr("mlshim.storage._progress._JOB_EVERY", seconds_before_showing)
+        monkeypatch.setattr("mlshim._storage.progress._QUIET_SECONDS", seconds_before_showing)
+        monkeypatch.setattr("mlshim._storage.progress._JOB_EVERY", seconds_before_showing)
         with mlshim.open(f"{bucket}/f", "w+b") as f:
             f.write(bytes(9 * 2**20))
         with mlshim.open(f"{bucket}/f", "rb") as f:

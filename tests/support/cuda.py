@@ -29,11 +29,11 @@ del os.environ["STAND_IN_HIDDEN"]
 _STAGE = """
 import io, json, logging, os, pathlib, shutil
 import mlshim
-from mlshim import _notices
+from mlshim._core import notices
 scenes = {"pid": os.getpid()}
 
 def scene(name, call, *args):
-    _notices._said.clear()
+    notices._said.clear()
     handler = logging.StreamHandler(io.StringIO())
     logging.getLogger("mlshim").handlers = [handler]
     try:

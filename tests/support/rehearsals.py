@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from support import wheels
 
+from mlshim._cli import main
+
 JOB_DIR = "gs://bucket/job"
 PLAIN = ("--package-path", "trainer", "--module-name", "trainer.task", "--job-dir", JOB_DIR)
 SUBMIT = ("gcloud", "ai-platform", "jobs", "submit", "training", "job_1")
@@ -116,5 +118,5 @@ class Project:
             finally:
                 process.terminate()
         print(log, report, sep="\n")  # For pytest to show if the test fails.
-        assert "mlshim/cli/" not in log, log  # A traceback of our own.
+        assert os.path.dirname(main.__file__) not in log, log  # A traceback of our own.
         return Result(process.returncode, report, log)

@@ -6,9 +6,9 @@ import sys
 import pytest
 from support.trainers import IN_JOB
 
-from mlshim.watch import _causes
-from mlshim.watch._causes import diagnose
-from mlshim.watch._report import Report
+from mlshim._reports import causes
+from mlshim._reports.causes import diagnose
+from mlshim._reports.report import Report
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_real_failure_gets_its_fix(output_of, source, args, name, words):
 
 
 def test_a_sibling_is_recognised_while_the_log_shipper_has_imports_wrapped(output_of):
-    output = output_of("from mlshim.logs import _import_locks\nwith _import_locks.guarded():\n    import model")
+    output = output_of("from mlshim._logs import import_locks\nwith import_locks.guarded():\n    import model")
     assert "in find_and_load" in output and "`from trainer import model`" in diagnose(output)[0].fix
 
 
@@ -134,7 +134,7 @@ def test_ordinary_output_has_no_cause(line):
 def test_the_latest_cause_comes_first_and_a_crash_is_not_blamed_on_an_import():
     text = "TypeError: Descriptors cannot be created directly.\nModuleNotFoundError: No module named 'x'"
     assert [finding.check for finding in diagnose(text)] == ["missing-module", "protobuf"]
-    _causes.add_to(report := Report("signal", ""), text, fatal_signal=True)
+    causes.add_to(report := Report("signal", ""), text, fatal_signal=True)
     assert report.known_cause == "protobuf"
 
 

@@ -6,8 +6,9 @@ import signal
 import pytest
 from support.trainers import as_task
 
-from mlshim.watch import _deaths, _memory
-from mlshim.watch._link import Link
+from mlshim._core import memory as _memory
+from mlshim._core.parent_link import ParentLink
+from mlshim._supervisor import deaths
 
 GIB = 2**30
 
@@ -41,7 +42,7 @@ def test_each_ending_leaves_one_report_and_the_last_logs(start, death, status, k
     report = trainer.report()
     assert (report["kind"], report["status"]) == (kind, status) and headline in report["headline"]
     assert report["output"] == ["epoch 2"] and report["peak_memory"] > 2**20
-    assert "out of memory" not in report["text"] and "_child.py" not in report["text"]
+    assert "out of memory" not in report["text"] and "child.py" not in report["text"]
     assert trainer.stderr.count(f"mlshim: {report['headline']}") == 1
     if status in (-signal.SIGSEGV, -signal.SIGABRT, 1):
         assert "line 7, in step" in report["stacks"][0]["text"]
@@ -67,7 +68,7 @@ def test_a_flushed_file_survives_a_kill(start):
 
 def test_what_cannot_be_delivered_is_kept(start, local_cloud):
     local_cloud.deny("storage.objects.create")
-    stray = "from mlshim import _scratch\nopen(_scratch.folder() + '/model.spool', 'w').write('weights')"
+    stray = "from mlshim._core import scratch\nopen(scratch.folder() + '/model.spool', 'w').write('weights')"
     trainer = start(stray + FLUSH_THEN_DIE, run=True, cloud=True)
     assert trainer.wait() == -signal.SIGKILL
     kept = {path.read_bytes(): path for path in (trainer.folder / "tmp").rglob("*") if path.is_file()}
@@ -89,16 +90,16 @@ def test_an_abort_whose_dump_crashed_is_traced_back_to_the_abort(tmp_path):
         'Thread 0x01 (most recent call first):\n  File "a.py", line 1 in f\n'
         "  File Fatal Python error: Segmentation fault"
     )
-    report = _deaths.judge(-signal.SIGSEGV, None, text, Link(str(tmp_path)), _memory.Memory(str(tmp_path)))
+    report = deaths.judge(-signal.SIGSEGV, None, text, ParentLink(str(tmp_path)), _memory.Memory(str(tmp_path)))
     assert report.known_cause == "failed-check" and "began as SIGABRT" in report.notes[0] and report.stacks == []
 
 
 def test_a_kill_shows_where_the_trainer_was_last_seen(start):
     source = """
     import os, time
-    from mlshim.watch import _link
+    from mlshim._core import parent_link
     def load_everything():
-        while "load_everything" not in str(_link.to_parent().heard("watchdog")): time.sleep(0.02)
+        while "load_everything" not in str(parent_link.to_parent().heard("watchdog")): time.sleep(0.02)
         os.kill(os.getpid(), 9)
     load_everything()
     """

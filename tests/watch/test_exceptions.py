@@ -83,7 +83,7 @@ def test_a_fatal_signal_prints_the_python_stack(start):
         ("import os\nos.wait() if os.fork() else 1 / 0", IN_JOB),
         ("1 / 0", {}),
         ("1 / 0", {**IN_JOB, "MLSHIM_DISABLE": "1"}),
-        ("from mlshim.watch import _arm\n_arm.disarm()\n1 / 0", IN_JOB),
+        ("from mlshim._watch import arm\narm.disarm()\n1 / 0", IN_JOB),
     ],
     ids=["clean", "caught", "ctrl-c", "forked-worker", "laptop", "disabled", "disarmed"],
 )
@@ -140,12 +140,12 @@ def test_arming_loads_no_framework_and_disarming_undoes_it(start):
         import mlshim
         added = {name.split(".")[0] for name in set(sys.modules) - loaded}
         assert not added & {"google", "numpy", "tensorflow", "socket", "ssl"}
-        from mlshim.watch import _arm
-        _arm.arm()
+        from mlshim._watch import arm
+        arm.arm()
         (watchdog,) = [thread for thread in threading.enumerate() if thread.name == "mlshim-watchdog"]
         assert hooks()[1:] == before[1:]
-        _arm.disarm()
-        _arm.disarm()
+        arm.disarm()
+        arm.disarm()
         watchdog.join()
         assert hooks() == before
         """,

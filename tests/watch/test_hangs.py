@@ -9,8 +9,9 @@ import pytest
 from support.trainers import IN_JOB, QUICK, RUN, as_task, needs_proc, until
 
 import mlshim
-from mlshim.watch import _hangs, _proc
-from mlshim.watch._report import Report
+from mlshim._core import proc
+from mlshim._reports.report import Report
+from mlshim._watch import hangs
 
 pytestmark = needs_proc
 
@@ -43,7 +44,7 @@ def test_a_deadlock_is_reported_with_every_thread_and_child_then_ended(start):
     assert report["text"] in messages
     (child,) = [int(message.split()[1]) for message in messages if message.startswith("child ")]
     assert any(line.startswith(f"pid {child} ") for line in report["children"])
-    until(lambda: "(zombie)" in (status := _proc.read(f"/proc/{child}/status")) or not status)
+    until(lambda: "(zombie)" in (status := proc.read(f"/proc/{child}/status")) or not status)
 
 
 STUCK_IN_A_FINDER = """
@@ -77,13 +78,13 @@ def test_a_hang_that_blocks_every_import_is_shown_once_and_may_end_by_itself(sta
 def test_a_slow_import_beside_a_hang_does_not_cost_its_report(start):
     source = """
     import _imp, threading, time, mlshim
-    from mlshim._tasks import Task
+    from mlshim._core.threads import Background
     def load():
         _imp.acquire_lock()
         time.sleep(2.5)
         _imp.release_lock()
     mlshim.watchdog(warn_after=1, abort_after=1)
-    Task(load, "logs")
+    Background(load, "logs")
     threading.Event().wait()
     """
     trainer = start(source)
@@ -174,7 +175,7 @@ def test_a_polling_thread_needs_a_stream_of_wake_ups_to_count_and_not_a_few(star
     threading.Event().wait()
     """
     trainer = start(source)
-    detector = _proc.StallDetector(trainer.process.pid)
+    detector = proc.StallDetector(trainer.process.pid)
 
     def stalled_after(wake_ups):
         for _ in range(wake_ups):
@@ -191,11 +192,11 @@ def test_a_polling_thread_needs_a_stream_of_wake_ups_to_count_and_not_a_few(star
 
 HELPER = """
     import hashlib, threading, time, mlshim
-    from mlshim._tasks import Task
+    from mlshim._core.threads import Background
     def work():
         end = time.monotonic() + {seconds}
         while time.monotonic() < end: hashlib.pbkdf2_hmac("sha1", b"", b"", 10**5)
-    job = Task(lambda: Task(lambda: Task(work, "credentials").wait(), "gfile").wait(), "{name}")
+    job = Background(lambda: Background(lambda: Background(work, "credentials").wait(), "gfile").wait(), "{name}")
     mlshim.watchdog(abort_after=1.5)
     job.wait()
 """
@@ -214,15 +215,15 @@ def test_nor_is_one_of_ours_that_starts_and_ends_during_a_look(start):
     trainer = start(
         """
         import hashlib, threading, time, mlshim
-        from mlshim._tasks import Task
-        from mlshim.watch._proc import StallDetector
+        from mlshim._core.threads import Background
+        from mlshim._core.proc import StallDetector
         def work(worked, sampled):
             while time.thread_time() < 0.1: hashlib.pbkdf2_hmac("sha1", b"", b"", 10**4)
             worked.set()
             sampled.wait()
         def sample(self, sample=StallDetector._sample):
             worked, sampled = threading.Event(), threading.Event()
-            Task(lambda: work(worked, sampled), "credentials")
+            Background(lambda: work(worked, sampled), "credentials")
             worked.wait()
             seen = sample(self)
             sampled.set()
@@ -276,7 +277,7 @@ def test_under_the_parent_an_ordinary_hang_has_one_report_with_the_last_output(s
     trainer = start("import threading\nprint('epoch 3')\nthreading.Event().wait()", run=True, env=ABORT)
     assert trainer.wait() == 1
     report = trainer.report()
-    assert report["output"] == ["epoch 3"] and "_child.py" not in report["text"]
+    assert report["output"] == ["epoch 3"] and "child.py" not in report["text"]
 
 
 @pytest.mark.slow
@@ -392,10 +393,10 @@ def test_no_false_alarm_on_healthy_jobs(start):
 def test_the_detector_works_from_outside_and_takes_a_suspended_process_for_no_hang(start):
     trainer = start("print('ready', flush=True)\ninput()")
     trainer.until_said("ready")
-    detector = _proc.StallDetector(trainer.process.pid)
+    detector = proc.StallDetector(trainer.process.pid)
     until(lambda: detector.look() > 0.3)
     os.kill(trainer.process.pid, signal.SIGSTOP)
-    until(lambda: _proc.is_suspended(trainer.process.pid))
+    until(lambda: proc.is_suspended(trainer.process.pid))
     assert [detector.look() for _ in range(3)] == [0, 0, 0]
 
 
@@ -417,7 +418,7 @@ def test_without_proc_only_heartbeats_raise_the_alarm(start):
 
 
 def test_reports_back_off_and_the_abort_counts_from_the_start_of_the_stall():
-    alarm, events = _hangs.Alarm("hang"), []
+    alarm, events = hangs.Alarm("hang"), []
     for second in range(0, 9001, 100):
         if due := alarm.due(second, 600, 9000):
             events.append((second, due, alarm.record(Report("hang", ""), second, 9000).name))

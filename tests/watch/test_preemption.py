@@ -94,7 +94,7 @@ def in_pool(): pool.submit(save).result()
 def beside(work):
     before = step; work(); say(1 + step - before)
 def in_subprocess(): beside(lambda: subprocess.run(["sleep", "0.2"], timeout=60))
-def uploading(): beside(lambda: mlshim._tasks.run_all(time.sleep, [0.2, 0.2], 2))
+def uploading(): beside(lambda: mlshim._core.threads.run_all(time.sleep, [0.2, 0.2], 2))
 
 def ask():
     global asked, answered

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlshim.watch import _output, _report
-from mlshim.watch._report import Report
+from mlshim._reports import output as _output
+from mlshim._reports import report as _report
+from mlshim._reports.report import Report
 
 
 def test_a_report_stays_short_and_cutting_it_lets_no_secret_through():

@@ -11,8 +11,8 @@ import zipapp
 import pytest
 from support.trainers import RUN, needs_proc, until
 
-from mlshim.cli._main import main
-from mlshim.watch import _proc
+from mlshim._cli.main import main
+from mlshim._core import proc
 
 SELF_PORTRAIT = """
 import json, pickle, sys, __main__
@@ -174,7 +174,7 @@ def test_the_trainer_does_not_outlive_a_killed_parent(start):
     trainer = start("import os, time\nprint(os.getpid(), 'ready')\ntime.sleep(600)", run=True)
     trainer.until_said("ready")
     trainer.process.kill()
-    until(lambda: "(zombie)" in (status := _proc.read(f"/proc/{trainer.stdout.split()[0]}/status")) or not status)
+    until(lambda: "(zombie)" in (status := proc.read(f"/proc/{trainer.stdout.split()[0]}/status")) or not status)
 
 
 def test_an_orphan_that_holds_the_output_does_not_hold_the_parent(start):
@@ -222,14 +222,14 @@ def test_as_pid_1_it_reaps_orphans_forwards_sigterm_and_exits_128_plus_the_signa
         wrapper=PID_1,
     )
     trainer.until_said("ready")
-    os.kill(_proc.descendants(trainer.process.pid)[0], signal.SIGTERM)
+    os.kill(proc.descendants(trainer.process.pid)[0], signal.SIGTERM)
     assert trainer.wait() == 143 and trainer.report()["kind"] == "preempted"
     aborted = start("import os\nos.abort()", run=True, wrapper=PID_1)
     assert aborted.wait() == 134 and "SIGABRT" in aborted.report()["headline"]
 
 
 def test_without_linuxs_calls_signals_and_reports_still_work(start):
-    hide = "import os, signal\ndel signal.sigwaitinfo, os.wait4\nfrom mlshim.cli._main import main\nexit(main())"
+    hide = "import os, signal\ndel signal.sigwaitinfo, os.wait4\nfrom mlshim._cli.main import main\nexit(main())"
     trainer = start(hide, "run", "job.py", files={"job.py": "import time\nprint('ready')\ntime.sleep(600)"})
     trainer.until_said("ready")
     trainer.process.terminate()

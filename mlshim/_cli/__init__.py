@@ -1,0 +1,1 @@
+"""The `mlshim` command: words in, text out. One module for each subcommand."""

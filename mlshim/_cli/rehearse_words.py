@@ -1,0 +1,140 @@
+"""Reads `mlshim rehearse`'s command line: its own options, then a gcloud command or the trainer's arguments."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlshim._cli.main import command_parser
+from mlshim._core.errors import UserError
+from mlshim._jobspec import gcloud, legacy, vertex
+from mlshim._jobspec.submission import Pool, Submission
+
+_COMMANDS = {
+    ("ai-platform", "jobs", "submit", "training"): legacy.read,
+    ("ml-engine", "jobs", "submit", "training"): legacy.read,
+    ("ml", "jobs", "submit", "training"): legacy.read,
+    ("ai", "custom-jobs", "create"): vertex.read,
+}
+_USAGE = """mlshim rehearse [OPTIONS] gcloud ai-platform jobs submit training ...
+       mlshim rehearse [OPTIONS] gcloud ai custom-jobs create ...
+       mlshim rehearse [OPTIONS] --package-path DIR --module-name MODULE [-- ARGS ...]"""
+_DESCRIPTION = """\
+Run a training job on this machine as the service would, and say what would go wrong.
+
+Paste your submit command unchanged after the options. The package is built, installed into a clean
+environment like the image's, and started from an empty folder, with gs:// served from this machine.
+gcloud is never run, nothing is submitted, and the trainer gets none of your credentials.
+
+Exit status: 0 no fault, 1 a fault, 2 a mistake in the command, 3 the job could not be run to its end."""
+_EXAMPLES = (
+    "mlshim rehearse --bucket my-bucket/data=./data gcloud ai-platform jobs submit training job_1 \\",
+    "    --package-path trainer --module-name trainer.task --job-dir gs://my-bucket/job -- --epochs 1",
+    "mlshim rehearse --preempt-after 30 gcloud ai custom-jobs create --display-name job --config job.yaml",
+    "mlshim rehearse --package-path trainer --module-name trainer.task --job-dir gs://my-bucket/job",
+)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above zero")
+
+
+def _workers(text: str) -> int:
+    if text.isascii() and text.isdigit() and int(text) <= 64:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 64")
+
+
+def parser() -> argparse.ArgumentParser:
+    made = command_parser("rehearse", _DESCRIPTION, usage=_USAGE, examples=_EXAMPLES)
+    add = made.add_argument_group("the job, where there is no gcloud command").add_argument
+    add("--package-path", metavar="DIR", help="the trainer's package. With gcloud, it stands in for a gs:// sdist")
+    add("--module-name", metavar="MODULE", help="the module to run, such as trainer.task")
+    add("--job-dir", metavar="URL", help="a gs:// URL, passed on to the trainer as --job-dir")
+    add("--packages", metavar="FILE,...", help="wheels and sdists to install first, such as mlshim's wheel")
+
+    add = made.add_argument_group("buckets").add_argument
+    add(
+        "--bucket", action="append", default=[], metavar="NAME=DIR", help="serve DIR as gs://NAME; NAME may hold a path"
+    )
+    add("--read-only-bucket", action="append", default=[], metavar="NAME", help="refuse every write to this bucket")
+
+    add = made.add_argument_group("the image").add_argument
+    add("--image", metavar="NAME", help="a prebuilt image in place of the command's, such as tf-cpu.2-17.py310")
+    add("--image-requirements", metavar="FILE", help="all that the image holds, such as its `pip freeze`")
+    add("--image-package", action="append", default=[], metavar="REQUIREMENT", help="one more package that it holds")
+    add("--python", metavar="VERSION", help="an installed Python to use in place of the job's, or its path")
+
+    add = made.add_argument_group("the run").add_argument
+    add("--workers", type=_workers, metavar="N", help="run N workers beside the primary")
+    add("--no-logs-writer", action="store_true", help="refuse every log entry, as without that role")
+    add("--preempt-after", type=_seconds, metavar="SECONDS", help="preempt the job once, then restart it")
+    add("--time-limit", type=_seconds, default=600.0, metavar="SECONDS", help="stop the trainer then (default: 600)")
+    add("--hang-after", type=_seconds, default=60.0, metavar="SECONDS", help="idling that is a hang (default: 60)")
+    return made
+
+
+def read(argv: Sequence[str]) -> tuple[argparse.Namespace, Submission]:
+    words, own = list(argv), parser()
+    valued = [flag for flag, action in own._option_string_actions.items() if action.nargs != 0]
+    ends = (
+        position
+        for position, (before, word) in enumerate(zip(["", *words], words, strict=False))
+        if word == "--" or (os.path.basename(word) == "gcloud" and before not in valued)
+    )
+    end = next(ends, len(words))
+    options, rest = own.parse_args(words[:end]), words[end:]
+    if options.preempt_after is not None and options.preempt_after >= options.time_limit:
+        raise UserError(f"--time-limit, {options.time_limit:g} s, would end the job before --preempt-after: raise it")
+    if rest[:2] == ["--", "gcloud"] and not options.module_name:
+        del rest[0]
+    submission = _plain(options, rest[1:]) if rest[:1] in ([], ["--"]) else _pasted(options, rest[1:], own)
+    if options.package_path:
+        submission.package_path = Path(options.package_path).expanduser()
+    if submission.package_path:
+        submission.package_path = Path(os.path.abspath(submission.package_path))
+    if options.image:
+        submission.image, submission.python = options.image, None
+    return options, submission
+
+
+def _plain(options: argparse.Namespace, args: list[str]) -> Submission:
+    if not options.package_path and not options.packages:
+        raise UserError("paste a gcloud submit command, or give --package-path and --module-name. --help has examples")
+    job_dir = gcloud.bucket_url(options.job_dir, "--job-dir")
+    entry = gcloud.module_entry(options.module_name, "--module-name")
+    pool = Pool("chief", 1, entry, (*args, *(["--job-dir", job_dir] if job_dir else [])))
+    return Submission("ai-platform", "rehearsal", [pool], gcloud.split_list(options.packages or ""), output=job_dir)
+
+
+def _pasted(options: argparse.Namespace, words: list[str], own: argparse.ArgumentParser) -> Submission:
+    for name in ("module_name", "job_dir", "packages"):
+        if getattr(options, name):
+            raise UserError(f"--{name.replace('_', '-')} before `gcloud` would have no effect: set it in the command")
+    ours = set(own._option_string_actions) - {*legacy.FLAGS}
+    for word in words[: words.index("--")] if "--" in words else words:
+        if (name := word.partition("=")[0]) in ours:
+            raise UserError(f"{name} is an option of mlshim rehearse: put it before the word `gcloud`")
+    # gcloud takes its own flags anywhere, also before the command's name.
+    names: list[str] = []
+    flags: list[str] = []
+    while words and tuple(names) not in _COMMANDS and len(names) < 4:
+        word, *words = words
+        if word.startswith("-") or (flags and flags[-1] in gcloud.WIDE_FLAGS):
+            flags.append(word)
+        elif names or word not in ("alpha", "beta"):
+            names.append(word)
+    if tuple(names) not in _COMMANDS:
+        raise UserError(
+            "that gcloud command submits no training job that I can rehearse. Paste `gcloud ai-platform jobs submit "
+            "training ...`, the same with `ml-engine`, or `gcloud ai custom-jobs create ...`"
+        )
+    return _COMMANDS[tuple(names)]([*flags, *words])

@@ -1,0 +1,150 @@
+"""Internal: one bounded look-up of Google credentials, and the HTTP session built on them.
+
+Storage and logs share it. Google's libraries are imported on first use.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from mlshim._core import lifecycle, request_logs
+from mlshim._core.secrets import redact
+from mlshim._core.threads import Background
+
+if TYPE_CHECKING:
+    import requests
+
+__all__: list[str] = []
+
+SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
+# google-auth gives up on a refusing metadata address after 3 s, and on a silent one after 12 s.
+LOOKUP_SECONDS = 6.0
+_REMEMBER_FAILURE_SECONDS = 30.0
+_CONNECTIONS = 64
+FIX = (
+    "on a laptop, run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS to a key file; "
+    "in a job, give it a service account"
+)
+
+
+class NoCredentials(Exception):
+    """The message gives the cause; `FIX` is the fix."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    credentials: Any
+    project: str | None
+    """The credentials' own project, which in a Vertex job is Google's tenant project and not the user's."""
+
+    @property
+    def account(self) -> str | None:
+        return account_of(self.credentials)
+
+
+def account_of(credentials: Any) -> str | None:
+    """The account's e-mail address, where it is known. A VM's is known only after its first request."""
+    name = getattr(credentials, "service_account_email", None) or getattr(credentials, "account", None)
+    return name if isinstance(name, str) and "@" in name else None
+
+
+_lock = threading.Lock()
+_lookups: dict[tuple[str | None, ...], tuple[float, Background[Identity]]] = {}
+_assumed: Identity | None = None
+
+
+def _find() -> Identity:
+    import google.auth
+    from google.auth.transport.requests import Request
+
+    request_logs.silence()
+    # google-auth warns about user credentials without a quota project, which work for everything that we do.
+    warnings.filterwarnings("ignore", "Your application has authenticated using end user credentials")
+    try:
+        return Identity(*google.auth.default(scopes=SCOPES, request=Request()))
+    except Exception as exc:
+        reason = redact(str(exc.args[0] if exc.args else exc)).split(" To set up", 1)[0].rstrip(". ")
+        raise NoCredentials(f"no usable Google credentials ({reason})") from None
+
+
+def lookup(timeout: float = LOOKUP_SECONDS) -> Identity:
+    """The application default credentials, within `timeout` seconds. A slow look-up goes on for the next caller."""
+    if _assumed is not None:
+        return _assumed
+    import google.auth.transport.requests  # noqa: F401  (A slow import must not count as a silent metadata server.)
+
+    key = tuple(os.environ.get(name) for name in ("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG", "HOME"))
+    with _lock:
+        if key not in _lookups:
+            _lookups[key] = (time.monotonic(), Background(_find, "credentials"))
+        started, task = _lookups[key]
+    if not task.wait(max(0.0, started + timeout - time.monotonic())):
+        raise NoCredentials(f"no Google credentials were found within {timeout:g} s (the metadata server is silent)")
+    try:
+        return task.result()
+    except NoCredentials as exc:
+        if time.monotonic() - started < _REMEMBER_FAILURE_SECONDS:
+            raise NoCredentials(*exc.args) from None
+    with _lock:
+        _lookups.pop(key, None)
+    return lookup(timeout)
+
+
+def assume(identity: Identity | None) -> None:
+    """Make every later look-up in this process answer with `identity`, or with None the default again."""
+    global _assumed
+    _assumed = identity
+
+
+def assumed() -> Identity | None:
+    return _assumed
+
+
+def session(credentials: Any | None, timeout: float) -> requests.Session:
+    """A session that signs its requests (anonymous for None) and never waits longer than `timeout` for a byte.
+
+    A request may ask for a shorter timeout. Sessions must not cross a fork: make a new one in the child.
+    """
+    from requests.adapters import HTTPAdapter
+
+    kind = _session_class()
+    request_logs.silence()
+    made = kind(credentials, timeout)
+    for scheme in ("http://", "https://"):
+        made.mount(scheme, HTTPAdapter(pool_maxsize=_CONNECTIONS))
+    return made
+
+
+@functools.cache
+def _session_class() -> type:
+    from google.auth.credentials import AnonymousCredentials
+    from google.auth.transport.requests import AuthorizedSession
+
+    class BoundedSession(AuthorizedSession):
+        def __init__(self, credentials: Any | None, timeout: float) -> None:
+            if credentials is None:
+                super().__init__(AnonymousCredentials(), max_refresh_attempts=0)
+            else:
+                super().__init__(credentials, max_refresh_attempts=1)
+            self._limit = timeout
+
+        def request(self, method: str, url: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+            asked = kwargs.get("timeout")
+            kwargs["timeout"] = min(asked, self._limit) if isinstance(asked, int | float) else self._limit
+            return super().request(method, url, *args, **kwargs)
+
+    return BoundedSession
+
+
+def _reset() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+lifecycle.after_fork(_reset)

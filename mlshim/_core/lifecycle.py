@@ -1,0 +1,167 @@
+"""Internal: how a process ends, and which process speaks for the task.
+
+However it ends, the steps run in one order: the trainer's callbacks, files, the report, logs.
+Each may create work for the next. No function is replaced to find out how it ended.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from mlshim._core import identity, notices, settings
+
+__all__: list[str] = []
+
+_MAIN_PID = "_MLSHIM_MAIN_PID"
+
+
+class Phase(IntEnum):
+    CALLBACKS = 1
+    FILES = 2
+    REPORT = 3
+    LOGS = 4
+    CLEANUP = 5
+
+
+@dataclass(frozen=True)
+class Ending:
+    kind: Literal["exit", "error", "preempted", "aborted"]
+    """A clean exit (`sys.exit(n)` too), an uncaught exception, SIGTERM, or the watchdog ending a hung job."""
+    error: BaseException | None = None
+
+
+_steps: list[tuple[Phase, Callable[[Ending], None]]] = []
+_last_steps: list[Callable[[], None]] = []
+_ending: Ending | None = None
+_finishing = threading.RLock()
+_armed_pid = 0
+
+
+def on_ending(phase: Phase, step: Callable[[Ending], None]) -> None:
+    """Run `step` when this process ends. Forked children inherit steps, so a step must check whose work it holds.
+
+    Cheap and idempotent. Call it whenever work is left pending: that is what arms the ending in a worker.
+    """
+    global _armed_pid
+    if (phase, step) not in _steps:
+        _steps.append((phase, step))
+    if _armed_pid != os.getpid():
+        _armed_pid = os.getpid()
+        atexit.register(_at_exit)
+        if in_multiprocessing_child():
+            # Forked multiprocessing children leave through os._exit, but they do shut threading down first.
+            try:
+                threading._register_atexit(_at_worker_exit)  # type: ignore[attr-defined]
+            except RuntimeError:
+                pass  # Threading is shutting down already.
+
+
+def after_exit_handlers(step: Callable[[], None]) -> None:
+    """Run `step` once every `atexit` handler has, the trainer's included."""
+    _last_steps.append(step)
+
+
+def ending() -> Ending | None:
+    """How this process is ending, or None while it runs. Work that turns up after that must be done at once."""
+    return _ending
+
+
+def uncaught() -> BaseException | None:
+    """The exception that is ending this process, from the moment `sys.excepthook` is called."""
+    traceback = getattr(sys, "last_traceback", None)
+    # Shells, notebooks and pytest also record exceptions there, though they caught them.
+    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value
+
+
+def finish(how: Ending) -> None:
+    """Run every step, once per process. A second caller waits for the first."""
+    global _ending
+    with _finishing:
+        if _ending is not None:
+            return
+        _ending = how
+        for phase in Phase:
+            for step in [step for at, step in _steps if at is phase]:
+                try:
+                    step(how)
+                except Exception as exc:  # One failed step must not cost the later ones.
+                    notices.warn(f"the {phase.name.lower()} step failed at exit: {type(exc).__name__}: {exc}")
+
+
+def _at_exit() -> None:
+    error = uncaught()
+    finish(Ending("exit") if error is None else Ending("error", error))
+
+
+class _LastCall:
+    """`atexit` lets go of its arguments after the last handler, while the interpreter is still whole.
+
+    That also catches work that began inside a handler, where registering a new one has no effect.
+    """
+
+    def __del__(self) -> None:
+        if sys._getframe().f_back is None:  # Not `atexit._clear()`, which multiprocessing calls in a new worker.
+            _at_exit()
+            for step in _last_steps:
+                step()
+
+
+def _at_worker_exit() -> None:
+    # multiprocessing catches a worker's exception itself; only its frame still knows the outcome.
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_name != "_bootstrap":
+        frame = frame.f_back
+    finish(Ending("error" if frame.f_locals.get("exitcode") else "exit"))
+
+
+def in_multiprocessing_child() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    if process is None:
+        return False
+    # A spawned worker has no parent on record yet while it unpickles its work and imports the trainer.
+    return process.parent_process() is not None or getattr(process.current_process(), "_inheriting", False)
+
+
+def is_command_line_tool() -> bool:
+    argv = getattr(sys, "argv", None) or [""]
+    if argv[0] == "-m":  # Python is still importing the package that -m names.
+        return sys.orig_argv[-len(argv)] in ("mlshim", "-mmlshim")
+    main = getattr(sys.modules.get("__main__"), "__spec__", None)
+    return os.path.basename(argv[0]) in ("mlshim", "mlshim.exe") or getattr(main, "name", "") == "mlshim.__main__"
+
+
+def is_main_process() -> bool:
+    """Whether this is the trainer's main process. The first to ask claims it, and its descendants inherit that."""
+    if is_command_line_tool() or (_MAIN_PID not in os.environ and in_multiprocessing_child()):
+        return False
+    identity.attempt_name()  # Fixed now, so that workers share it.
+    return os.environ.setdefault(_MAIN_PID, str(os.getpid())) == str(os.getpid())
+
+
+def starts_job_checks() -> bool:
+    """Whether the once-per-task work (reports, the watchdog, the self-test, the CUPTI check) belongs here."""
+    return not settings.disabled() and identity.inside_job() and is_main_process()
+
+
+def after_fork(reset: Callable[[], None]) -> None:
+    """Call `reset` in each forked child, where the platform can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+def _reset() -> None:
+    global _ending, _finishing
+    _ending, _finishing = None, threading.RLock()
+
+
+after_fork(_reset)
+atexit.register(id, _LastCall())

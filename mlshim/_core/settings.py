@@ -1,0 +1,111 @@
+"""Internal: the MLSHIM_* variables and Google's emulator variable, each read and checked here alone.
+
+A bad value that says where data goes raises, since a guess could send it to the wrong place.
+Any other bad value warns and falls back to its default, since it is not worth a job.
+
+`import mlshim` loads this module, so it imports nothing heavy.
+"""
+
+import os
+import time
+
+from mlshim._core import notices
+
+__all__: list[str] = []
+
+BACKENDS = ("auto", "gcs", "gfile")
+# Any one of these means a cloud job. TF_CONFIG may too, depending on what it holds.
+JOB_VARIABLES = (
+    "CLOUD_ML_JOB_ID",
+    "CLOUD_ML_PROJECT_ID",
+    "CLUSTER_SPEC",
+    "AIP_MODEL_DIR",
+    "AIP_CHECKPOINT_DIR",
+    "AIP_TENSORBOARD_LOG_DIR",
+)
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _seconds(name: str) -> float | None:
+    text = _text(name)
+    if not text:
+        return None
+    try:
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    notices.warn_once(f"ignoring {name}={text!r}: give a number of seconds above zero, such as {name}=600")
+    return None
+
+
+def _endpoint(name: str) -> str | None:
+    text = _text(name)
+    if not text:
+        return None
+    from urllib.parse import urlsplit
+
+    url = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in url:
+            return url.rstrip("/")
+    except ValueError:
+        pass
+    raise ValueError(f"{name} is not an address: set it to one such as http://127.0.0.1:8080, or unset it")
+
+
+def disabled() -> bool:
+    text = _text("MLSHIM_DISABLE").lower()
+    if text in ("1", "true", "yes", "on"):
+        return True
+    if text not in ("", "0", "false", "no", "off"):
+        notices.warn_once(f"ignoring MLSHIM_DISABLE={text!r}: use 1 or 0")
+    return False
+
+
+def backend() -> str:
+    text = _text("MLSHIM_BACKEND").lower() or "auto"
+    if text not in BACKENDS:
+        raise ValueError(f"MLSHIM_BACKEND={text!r} is not a back end: use one of {', '.join(BACKENDS)}, or unset it")
+    return text
+
+
+def storage_emulator() -> str | None:
+    return _endpoint("STORAGE_EMULATOR_HOST")
+
+
+def logging_endpoint() -> str | None:
+    return _endpoint("MLSHIM_LOGGING_ENDPOINT")
+
+
+def storage_deadline() -> float:
+    """Seconds for which a storage request may fail or stall, without progress, before it raises."""
+    return _seconds("MLSHIM_STORAGE_DEADLINE") or 120.0
+
+
+def hang_warn() -> float:
+    return _seconds("MLSHIM_HANG_WARN") or 600.0
+
+
+def hang_abort() -> float | None:
+    return _seconds("MLSHIM_HANG_ABORT")
+
+
+def preemption_deadline() -> float:
+    """Seconds for `on_preemption` callbacks. Kubernetes kills 30 s after SIGTERM, and flushing needs a few."""
+    return _seconds("MLSHIM_PREEMPTION_DEADLINE") or 20.0
+
+
+def attempt() -> str:
+    """What tells this start of the task from a retry. The first call fixes it, and later processes inherit it."""
+    fresh = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
+    return os.environ.setdefault("_MLSHIM_ATTEMPT", fresh)
+
+
+def may_be_in_job() -> bool:
+    """A cheap look that spares a laptop the import of `identity`, which has the real answer."""
+    return any(_text(name) for name in (*JOB_VARIABLES, "TF_CONFIG"))

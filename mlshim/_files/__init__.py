@@ -1,0 +1,1 @@
+"""Python's file calls on `gs://` paths."""

@@ -1,0 +1,45 @@
+"""Reading many files at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from mlshim._core.threads import in_order
+from mlshim._core.urls import AnyPath, is_remote
+from mlshim._mirror.locating import locate
+from mlshim._storage.folders import snapshot_of
+from mlshim._storage.reader import Reader
+from mlshim._storage.store import BATCH, MIB
+
+P = TypeVar("P", bound=AnyPath)
+
+_LARGEST_AHEAD = 4 * MIB  # A larger file is finished only when its turn comes, which bounds memory.
+
+
+def read_many(paths: Iterable[P]) -> Iterator[tuple[P, bytes]]:
+    """Yield `(path, content)` for each path, in order, reading ahead. Raises on reaching a file that failed."""
+    if isinstance(paths, str | bytes):
+        raise TypeError("read_many takes many paths: pass [path], or mlshim.fs.glob(pattern)")
+    return _read(paths)
+
+
+def _read(paths: Iterable[P]) -> Iterator[tuple[P, bytes]]:
+    for path, started in in_order(lambda path: (path, _start(path)), paths, BATCH):
+        if isinstance(started, bytes):
+            yield path, started
+        else:
+            with started or open(path, "rb") as file:
+                content = file.read()
+            yield path, content
+
+
+def _start(path: AnyPath) -> bytes | Reader | None:
+    if not is_remote(path):
+        return None
+    snapshot = snapshot_of(*locate(path, batch=True))
+    reader = Reader(snapshot, str(snapshot.url))
+    if snapshot.entry.size > _LARGEST_AHEAD:
+        return reader
+    with reader:
+        return reader.readall()

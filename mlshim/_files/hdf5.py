@@ -1,0 +1,92 @@
+"""`h5py.File` on a staged file."""
+
+from __future__ import annotations
+
+import shutil
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import h5py
+from h5py._objects import phil
+
+from mlshim._mirror import unwinding, view
+from mlshim._mirror.copies import local_copy
+from mlshim._mirror.held import Held
+
+_MODES: dict[str, Any] = {"r+": "r+", "w": "w", "w-": "x", "x": "x", "a": "a"}
+_USERS = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
+
+
+class _HeldFile(Held):
+    opened_as: Callable[[], Any] = staticmethod(lambda: None)
+
+    def _identifiers(self) -> list[Any]:
+        with phil:
+            return [
+                each for each in h5py.h5f.get_obj_ids(types=_USERS) if h5py.h5f.get_name(each) == self.path.encode()
+            ]
+
+    def has_users(self) -> bool:
+        """A dataset keeps its file open after the File object has gone, so only HDF5 itself knows."""
+        return bool(self.opened_as()) or bool(self._identifiers())
+
+    def copy_to(self, target: str) -> None:
+        with phil:  # h5py's one lock, so no other thread writes meanwhile.
+            for identifier in self._identifiers()[:1]:
+                h5py.h5f.flush(identifier)
+            shutil.copyfile(self.path, target)
+
+    def close_as_dropped(self) -> None:
+        """In the newer formats, a file that was only flushed is marked as being written, and readers refuse it."""
+        for identifier in self._identifiers():
+            if identifier.valid:
+                h5py.File(identifier).close()
+        super().close_as_dropped()
+
+
+def start(original: Callable[..., None], self: Any, name: Any, mode: str = "r", *args: Any, **options: Any) -> None:
+    if mode not in _MODES:
+        copy = local_copy(name)
+        original(self, copy.path, mode, *args, **options)
+        copy.keep_for(self.id)
+        return
+    driver = args[0] if args else options.get("driver")
+    if driver in ("family", "split"):
+        raise ValueError(f"the {driver} driver writes several files: open them in `with mlshim.staged(folder, 'a')`")
+    if driver == "core" and not options.get("backing_store", True) and _MODES[mode] in ("w", "x"):
+        original(self, name, mode, *args, **options)  # It touches no file.
+        return
+    with _HeldFile.opening(view.place(name), _MODES[mode]) as held:
+        is_new = not held.draft.size() and not held.has_users()
+        original(self, held.path, "w" if is_new else mode, *args, **options)
+        held.opened_as = weakref.ref(self)
+
+
+def _held(file: Any) -> _HeldFile | None:
+    return _HeldFile.at(file.filename) if file.id.valid else None
+
+
+def flush(original: Callable[[Any], None], self: Any) -> None:
+    original(self)
+    if held := _held(self):
+        held.sync()
+
+
+def close(original: Callable[[Any], None], self: Any) -> None:
+    held = _held(self)
+    if held is None:
+        original(self)
+        return
+    with held.closing():
+        original(self)
+
+
+def leave(original: Callable[..., None], self: Any, *exception: Any) -> None:
+    """`__exit__`. The original would hold h5py's lock during the upload."""
+    held = _held(self)
+    if held is None:
+        original(self, *exception)
+        return
+    held.failed = unwinding.means_failure(exception[1])
+    self.close()

@@ -1,0 +1,40 @@
+"""A local stand-in for a remote file or folder, for native code that opens paths itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from mlshim._core.urls import AnyPath, is_remote
+from mlshim._mirror import unwinding
+from mlshim._mirror.stage import Stage
+
+_MODES = {"r": "r", "r+": "r+", "w": "w", "w+": "w", "a": "a", "a+": "a", "x": "x", "x+": "x"}
+
+
+@contextlib.contextmanager
+def staged(path: AnyPath, mode: str = "r") -> Iterator[str]:
+    """Give a local path, with the same base name, that stands for a remote file or folder.
+
+    "r" downloads it. "w" uploads what is there when the block ends, and "x" does so only if nothing is in its way.
+    "r+" does both, and "a" does both but lets it be missing. An exception uploads nothing.
+    A local path is given back as it is.
+    """
+    kind = _MODES.get(mode.replace("b", "").replace("t", ""))
+    if kind is None:
+        raise ValueError(f"invalid mode for staged: {mode!r}; use r, r+, w, a or x")
+    if not is_remote(path):
+        yield os.fsdecode(path)
+        return
+    stage = Stage(path, kind)
+    try:
+        yield stage.path
+    except BaseException as exc:
+        if not unwinding.means_failure(exc):
+            stage.upload()
+        raise
+    else:
+        stage.upload()
+    finally:
+        stage.discard()

@@ -1,0 +1,1 @@
+"""Repairs a command line that its parser refuses."""

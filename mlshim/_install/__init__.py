@@ -1,0 +1,1 @@
+"""Which names `install()` replaces, as tables, and the undo."""

@@ -1,0 +1,1 @@
+"""A job as the service receives it."""

@@ -1,0 +1,138 @@
+"""Reads `gcloud ai-platform jobs submit training`, and its older spelling with `ml-engine`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlshim._core.errors import UserError
+from mlshim._jobspec import gcloud
+from mlshim._jobspec.submission import Pool, Submission
+
+FLAGS = (
+    *("--package-path", "--packages", "--module-name", "--job-dir", "--staging-bucket", "--config", "--region"),
+    *("--runtime-version", "--python-version", "--master-image-uri", "--use-chief-in-tf-config"),
+    *("--scale-tier", "--worker-count", "--parameter-server-count"),
+)
+IDLE_FLAGS = (
+    *("--labels", "--network", "--service-account", "--tpu-tf-version", *gcloud.KMS_FLAGS),
+    *("--master-machine-type", "--master-accelerator"),
+    *("--worker-machine-type", "--worker-accelerator", "--worker-image-uri"),
+    *("--parameter-server-machine-type", "--parameter-server-accelerator", "--parameter-server-image-uri"),
+)
+SWITCHES = ("--async", "--stream-logs", "--enable-web-access")
+
+_KEYS = (
+    *("pythonModule", "args", "packageUris", "jobDir", "region", "runtimeVersion", "pythonVersion", "scaleTier"),
+    *("hyperparameters", "useChiefInTfConfig", "masterType", "masterConfig"),
+    *(f"{role}{part}" for role in ("worker", "parameterServer", "evaluator") for part in ("Count", "Type", "Config")),
+    *("network", "serviceAccount", "scheduling", "encryptionConfig", "enableWebAccess"),
+)
+# Workers and parameter servers.
+_TIERS = {"BASIC": (0, 0), "BASIC_GPU": (0, 0), "BASIC_TPU": (0, 0), "STANDARD_1": (4, 3), "PREMIUM_1": (19, 11)}
+
+
+def read(words: Sequence[str]) -> Submission:
+    line = gcloud.read_line(words, (*FLAGS, *IDLE_FLAGS), SWITCHES)
+    config = gcloud.read_config(line.last("--config"))
+    spec = config.section("trainingInput")
+
+    def setting(flag: str, key: str) -> str | None:
+        return line.last(flag) or spec.text(key)
+
+    name = _job_name(line.positionals)
+    image = line.last("--master-image-uri") or spec.section("masterConfig").text("imageUri")
+    module = setting("--module-name", "pythonModule")
+    if image and not module:
+        raise custom_container()
+    entry = gcloud.module_entry(module, "--module-name")
+    job_dir = gcloud.bucket_url(setting("--job-dir", "jobDir"), "--job-dir")
+    packages, package_path = gcloud.split_list(line.last("--packages") or ""), line.last("--package-path")
+    packages.sort(key=lambda package: not package.startswith("gs://"))  # gcloud lists what it uploads last.
+    if not packages and not package_path and not (packages := spec.texts("packageUris")):
+        raise UserError("name the trainer's code with --package-path or --packages")
+    uploads = package_path or not all(package.startswith("gs://") for package in packages)
+    if uploads and not line.last("--job-dir") and not line.last("--staging-bucket"):
+        raise UserError("gcloud would have nowhere to upload the package: add --job-dir or --staging-bucket")
+
+    args = spec.texts("args") if line.passed is None else line.passed
+    trial = "1" if spec.section("hyperparameters") else None
+    for parameter in spec.section("hyperparameters").sections("params"):
+        args += [f"--{parameter.text('parameterName')}", _first_value(parameter)]
+    if job_dir and trial:
+        job_dir = f"{job_dir.rstrip('/')}/{trial}"
+    args += ["--job-dir", job_dir] if job_dir else []
+
+    runtime = setting("--runtime-version", "runtimeVersion")
+    if runtime and not re.fullmatch(r"\d+\.\d+", runtime):
+        raise UserError(f"--runtime-version is {runtime!r}: give two numbers, such as 2.11")
+    release = tuple(map(int, runtime.split("."))) if runtime else ()
+    chief = (setting("--use-chief-in-tf-config", "useChiefInTfConfig") or "").lower() == "true" or release >= (2, 1)
+    counts = {"chief" if chief else "master": 1, **_counts(line, spec)}
+    return Submission(
+        "ai-platform",
+        name,
+        [Pool(role, count, entry, tuple(args)) for role, count in counts.items() if count],
+        packages,
+        Path(package_path).expanduser() if package_path else None,
+        output=job_dir,
+        image=image,
+        runtime=runtime,
+        python=setting("--python-version", "pythonVersion")
+        or (("3.7" if release >= (2, 1) else "2.7") if release else None),
+        project=line.last("--project"),
+        region=setting("--region", "region"),
+        trial=trial,
+        warnings=[*line.warnings, *config.unknown(("trainingInput", "labels", "jobId")), *spec.unknown(_KEYS)],
+    )
+
+
+def custom_container() -> UserError:
+    return UserError(
+        "this job runs a custom container, and only Python packages can be rehearsed. Describe it with "
+        "--package-path, --module-name and --image-requirements in place of the gcloud command"
+    )
+
+
+def _job_name(positionals: Sequence[str]) -> str:
+    if not positionals:
+        raise UserError("the job's name is missing after `submit training`. Is a shell variable unset?")
+    if len(positionals) > 1:
+        raise UserError("gcloud would refuse the words after the job's name: put the trainer's after a bare `--`")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,127}", positionals[0]):
+        raise UserError(
+            f"the service would refuse the job's name {positionals[0]!r}: "
+            "start it with a letter, and use only letters, digits and underscores"
+        )
+    return positionals[0]
+
+
+def _counts(line: gcloud.Line, spec: gcloud.Section) -> dict[str, int]:
+    tier = (line.last("--scale-tier") or spec.text("scaleTier") or "CUSTOM").upper().replace("-", "_")
+    if tier in _TIERS:
+        return dict(zip(("worker", "ps"), _TIERS[tier], strict=True))
+    if tier != "CUSTOM":
+        raise UserError(f"there is no scale tier {tier}: use CUSTOM or one of {', '.join(_TIERS)}")
+    given = {
+        "worker": line.last("--worker-count") or spec.text("workerCount"),
+        "ps": line.last("--parameter-server-count") or spec.text("parameterServerCount"),
+        "evaluator": spec.text("evaluatorCount"),
+    }
+    return {role: gcloud.count(value or 0, f"the {role} count") for role, value in given.items()}
+
+
+def _first_value(parameter: gcloud.Section) -> str:
+    """A tuned parameter's lowest value, spelled as the service spells it: a discrete 128 arrives as 128.0."""
+    kind = parameter.text("type")
+    values = parameter.texts(
+        {"CATEGORICAL": "categoricalValues", "DISCRETE": "discreteValues"}.get(kind or "", "minValue")
+    )
+    try:
+        if parameter.text("parameterName"):
+            return values[0] if kind == "CATEGORICAL" else str((int if kind == "INTEGER" else float)(float(values[0])))
+    except (IndexError, ValueError, OverflowError):
+        pass
+    raise UserError(
+        f"each of {parameter.name} needs a parameterName, a type, and its minValue, discreteValues or categoricalValues"
+    )

@@ -1,0 +1,1 @@
+"""Carries log records to Cloud Logging."""

@@ -1,0 +1,198 @@
+"""Makes the line that stands for a record everywhere: a LogEntry in the REST API's JSON, and a newline.
+
+A record that is too long for one entry gets several lines.
+
+Every log call pays for this, so the line is put together as text, and its slow-changing parts are cached.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from json.encoder import encode_basestring as _quote
+from typing import Any
+
+from mlshim._core import lifecycle
+from mlshim._logs.values import MOST_BYTES, Cleaner, clean_text, cut, describe
+from mlshim.findings import Finding, as_dict, as_text
+
+_BLANK = vars(logging.LogRecord("", 0, "", 0, "", None, None))
+_STANDARD = frozenset([*_BLANK, "message", "asctime"])
+_SEVERITIES = ((50, "CRITICAL"), (40, "ERROR"), (30, "WARNING"), (20, "INFO"))
+_PLAIN = logging.Formatter()
+_PART = "mlshim_part"
+_COLOUR = r"\x1b\[[\d;]*m"
+_PLACEHOLDER = r"%\((\w+)\)[-#0 +.\d]*[a-zA-Z]|\$?\{(\w+)[^}]*\}|\$(\w+)"
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def _reset() -> None:
+    global _process_id, _numbers
+    # Counted, since the service orders entries of one timestamp by insertId.
+    _process_id, _numbers = os.urandom(6).hex(), itertools.count()
+
+
+_process_id = ""
+_numbers = itertools.count()
+_reset()
+lifecycle.after_fork(_reset)
+
+
+@functools.lru_cache(maxsize=4)
+def _second(whole: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole))
+
+
+@functools.lru_cache(maxsize=1024)
+def _origin(level: int, file: object, line: object, function: object, logger: object) -> str:
+    severity = next((name for least, name in _SEVERITIES if level >= least), "DEBUG")
+    location = {
+        "file": clean_text(str(file), 1024),
+        "line": str(line if isinstance(line, int) else 0),
+        "function": clean_text(str(function), 256),
+    }
+    name = _quote(clean_text(str(logger), 256))
+    return f'"severity":"{severity}","sourceLocation":{_encode(location)},"jsonPayload":{{"logger":{name},'
+
+
+def _head(created: float, origin: str) -> str:
+    whole = int(created)
+    return (
+        f'{{"timestamp":"{_second(whole)}.{int((created - whole) * 1e6):06d}Z",'
+        f'"insertId":"{_process_id}-{next(_numbers):09x}",{origin}"message":'
+    )
+
+
+def _lines(created: float, origin: str, message: str, fields: Mapping[Any, Any] | None) -> bytes:
+    head = _head(created, origin)
+    cleaned = Cleaner().fields(fields) if fields else {}
+    # After the fields, which may name a secret that it holds; and whole, or a secret could lie across two parts.
+    message = clean_text(message, sys.maxsize)
+    for taken in ("message", "logger"):
+        if taken in cleaned:
+            cleaned[f"{taken}_"] = cleaned.pop(taken)
+    line = _join(head, message, cleaned)
+    if len(line) <= MOST_BYTES:
+        return line
+    room = MOST_BYTES - len(head.encode()) - 100
+    cleaned = _shrink(cleaned, max(room - _weight(message), room // 2))
+    parts = list(_split(message, room - _weight(cleaned), room))
+    if len(parts) == 1:
+        return _join(head, message, cleaned)
+    return b"".join(
+        _join(_head(created, origin), part, {**(cleaned if number == 1 else {}), _PART: f"{number}/{len(parts)}"})
+        for number, part in enumerate(parts, 1)
+    )
+
+
+def _join(head: str, message: str, fields: dict[str, Any]) -> bytes:
+    rest = f",{_encode(fields)[1:]}" if fields else "}"
+    return f"{head}{_quote(message)}{rest}}}\n".encode()
+
+
+def _weight(value: object) -> int:
+    return len(_encode(value).encode())
+
+
+def _split(text: str, room: int, later_room: int) -> Iterator[str]:
+    """Parts that add up to the text, and end with a line where they can."""
+    start = 0
+    while True:
+        part = text[start : start + room]
+        while (weight := _weight(part)) > room:
+            part = part[: len(part) * room // weight]
+        if start + len(part) == len(text):
+            yield part
+            return
+        part = part[: part.rfind("\n", len(part) // 2) + 1] or part
+        yield part
+        start, room = start + len(part), later_room
+
+
+def _shrink(fields: dict[str, Any], room: int) -> dict[str, Any]:
+    """Cut the longest fields until they fit, so that short ones survive a huge neighbour."""
+    texts = {key: value if isinstance(value, str) else _encode(value) for key, value in fields.items()}
+    most, shorter = room, fields
+    while _weight(shorter) > room:
+        if most <= 200:
+            return {"...": f"[{len(fields)} fields cut by mlshim]"}
+        most = most * 3 // 4
+        shorter = {key: fields[key] if len(text) <= most else cut(text, most) for key, text in texts.items()}
+    return shorter
+
+
+def _text(record: logging.LogRecord, format: Callable[[logging.LogRecord], str] | None) -> str:
+    try:
+        if format is None and not (record.exc_info or record.exc_text or record.stack_info):
+            return record.getMessage()
+        return (format or _PLAIN.format)(record)
+    except Exception as exc:  # A slip in a format string is no reason to lose what it was about to say.
+        values = record.args if isinstance(record.args, tuple) else (record.args,)
+        text = (
+            f"{describe(record.msg)} [arguments: {', '.join(map(describe, values))}] "
+            f"[mlshim could not format this record: {type(exc).__name__}: {describe(exc)}]"
+        )
+        return f"{text}\n{_PLAIN.formatException(record.exc_info)}" if record.exc_info else text
+
+
+def _extras(record: logging.LogRecord) -> dict[str, Any]:
+    if len(record.__dict__) <= len(_BLANK):
+        return {}
+    fields = {key: value for key, value in vars(record).items() if key not in _STANDARD and str(key)[:1] != "_"}
+    if isinstance(fields.get("json_fields"), Mapping):  # How Google's own handlers take fields.
+        fields.update(fields.pop("json_fields"))
+    return fields
+
+
+def _of(record: logging.LogRecord, text: str, fields: Mapping[str, Any]) -> bytes:
+    origin = _origin(record.levelno or 0, record.pathname, record.lineno, record.funcName, record.name)
+    return _lines(record.created, origin, text, fields)
+
+
+def from_record(record: logging.LogRecord, formatter: logging.Formatter | None) -> bytes:
+    return _of(record, _text(record, formatter.format if formatter else None), _extras(record))
+
+
+def as_shown(
+    record: logging.LogRecord, handler: logging.Handler | None, stock_format: object, text: str | None
+) -> bytes:
+    """The record as a handler of the trainer's shows it, which is `text` if that is given."""
+    formatter = getattr(handler, "formatter", None) or _PLAIN
+    kind = type(formatter)
+    # A class of the trainer's own may hide anything. Python's and absl's only lay the message out.
+    hides = handler is not None and (
+        type(handler).format is not stock_format or not (kind is logging.Formatter or kind.__module__ == "absl.logging")
+    )
+    if handler is None or (not hides and _is_layout(formatter._fmt or "")):
+        return from_record(record, None)
+    text = _text(record, handler.format) if text is None else str(text)
+    text = re.sub(_COLOUR, "", text) if "\x1b" in text else text
+    fields = _extras(record)
+    return _of(record, text, {key: value for key, value in fields.items() if not hides or describe(value) in text})
+
+
+@functools.lru_cache(maxsize=64)
+def _is_layout(format: str) -> bool:
+    """Whether a format adds to the whole message only what an entry has fields for, such as the time."""
+    names = {name for groups in re.findall(_PLACEHOLDER, format) for name in groups if name}
+    whole = re.search(r"%\(message\)s|\{message\}|\$message", format)
+    held = {"message", "asctime", "created", "msecs", "name", "levelname", "levelno"}
+    held |= {"pathname", "filename", "module", "lineno", "funcName"}
+    return bool(whole) and names <= held and not re.search(r"\w", re.sub(f"{_PLACEHOLDER}|{_COLOUR}", "", format))
+
+
+def own(severity: str, message: str, fields: Mapping[str, Any] | None = None) -> bytes:
+    """An entry in mlshim's own name."""
+    origin = f'"severity":{_quote(severity.upper())},"jsonPayload":{{"logger":"mlshim",'
+    return _lines(time.time(), origin, message, fields)
+
+
+def verdict(finding: Finding) -> bytes:
+    return own("ERROR", f"mlshim: {as_text([finding])}", {"finding": as_dict(finding)})

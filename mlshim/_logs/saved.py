@@ -1,0 +1,88 @@
+"""Logs kept in the job dir, the one place still in sight when Cloud Logging refuses a job.
+
+They are JSON lines. Each is a LogEntry as the REST API spells it, with `version` and `task` added.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from mlshim._core import identity
+from mlshim._logs import background
+from mlshim._logs.target import Target
+
+SUFFIX = ".log.jsonl"
+VERSION = 1
+_PART_BYTES = 16 * 2**20
+
+
+class SavedLog:
+    """One process's series of files."""
+
+    def __init__(self, target: Target, name: str | None = None) -> None:
+        self._target = target
+        self._name = name or os.urandom(3).hex()
+        self._part = 0
+        self._size = 0
+        self._may_append = True
+
+    @property
+    def folder(self) -> str | None:
+        return self._target.own_dir or identity.own_dir()
+
+    def add(self, lines: bytes, seconds: float) -> None:
+        """Raises OSError where the job dir does not take the lines in time."""
+        added = b'{"version":%d,"task":%s,' % (VERSION, json.dumps(self._target.task).encode())
+        data = added + lines[1:].replace(b"\n{", b"\n" + added)
+        try:
+            with background.delivering():
+                self._write(data, seconds)
+        except Exception as exc:
+            self._next_file()  # This one may or may not have the lines.
+            if isinstance(exc, OSError):
+                raise
+            raise OSError(f"{type(exc).__name__}: {exc}") from exc  # A bad setting, or a broken library.
+        self._size += len(data)
+        if self._size >= _PART_BYTES or not self._may_append:
+            self._next_file()
+
+    def _write(self, data: bytes, seconds: float) -> None:
+        deadline = background.clock() + seconds
+        background.load("mlshim._storage.own")
+        from mlshim._core import urls
+        from mlshim._storage import own
+
+        if urls.is_remote(self._path):
+            background.load("google.cloud.storage", "mlshim._storage.gcs")
+        if self._size:
+            try:
+                own.append(self._path, data, seconds)
+                return
+            except PermissionError:  # An account that may create objects need not be allowed to change them.
+                self._may_append = False
+                self._next_file()
+        own.put(self._path, data, max(1.0, deadline - background.clock()))
+
+    @property
+    def _path(self) -> str:
+        return f"{self.folder}/{self._target.attempt}.{self._name}.{self._part:04d}{SUFFIX}"
+
+    def _next_file(self) -> None:
+        self._part, self._size = self._part + 1, 0
+
+
+def read(path: str) -> list[dict[str, Any]]:
+    """The entries of one saved log, each once. For convenience each has its `message` at the top level too."""
+    from mlshim._files.opening import gfile_open
+
+    entries: dict[str, dict[str, Any]] = {}
+    with gfile_open(path, "rb") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+                entries[entry["insertId"]] = {**entry, "message": entry["jsonPayload"]["message"]}
+            except (ValueError, KeyError, TypeError):
+                continue  # The writer died in the middle of this line.
+    return list(entries.values())

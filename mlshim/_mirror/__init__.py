@@ -1,0 +1,1 @@
+"""The only owner of local copies of objects."""

@@ -1,0 +1,1 @@
+"""Finds and probes CUPTI, and takes traces where that is safe."""

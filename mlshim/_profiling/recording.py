@@ -1,0 +1,65 @@
+"""One run of the TensorFlow 2 profiler: whether it may start, and how its files reach the log folder."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+
+from mlshim._core import notices
+from mlshim._profiling import check, events
+
+
+def profiler_may_start() -> bool:
+    """Check CUPTI, and warn if it failed. This profiler cannot be told to leave the GPU alone: it is all or nothing."""
+    verdict = check.verdict()
+    if verdict.dangerous:
+        notices.warn_once(f"not starting the profiler, which would take the job down.\n{verdict.finding}")
+    elif not verdict.finding:
+        notices.warn_once(f"profiling goes ahead, but expect no GPU events.\n{verdict.finding}")
+    return not verdict.dangerous
+
+
+class Recording:
+    """The profiler writes into `folder`. For a bucket that is a local one, so that the profile can be looked at, and
+    is uploaded with the checksums and deadlines that TensorFlow's own client lacks."""
+
+    def __init__(self, logdir: str | os.PathLike[str]) -> None:
+        from mlshim._core.urls import is_remote
+
+        self.folder = os.fsdecode(logdir)
+        self._url = None
+        if is_remote(self.folder):
+            self._url = self.folder.rstrip("/")
+            # Not made yet: Keras starts and drops a profiler just to warm it up.
+            self.folder = os.path.join(tempfile.gettempdir(), f"mlshim-profile-{os.urandom(8).hex()}")
+
+    def save(self, export: Callable[[], object]) -> None:
+        """Call `export`, which makes the profiler write, and deliver what it wrote."""
+        if self._url:
+            os.mkdir(self.folder, 0o700)
+        before = self._profiles()
+        export()
+        events.review_profile([path for path, _ in self._profiles() - before])
+        if self._url:
+            self._upload()
+
+    def _profiles(self) -> set[tuple[str, int]]:
+        # With their times, since runs are named by the second and a quick one overwrites the last.
+        paths = glob.glob(os.path.join(glob.escape(self.folder), "plugins", "profile", "*", "*.xplane.pb"))
+        return {(path, os.stat(path).st_mtime_ns) for path in paths}
+
+    def _upload(self) -> None:
+        from mlshim import fs
+
+        for folder, _, names in os.walk(self.folder):
+            for path in (os.path.join(folder, name) for name in names):
+                url = f"{self._url}/{os.path.relpath(path, self.folder).replace(os.sep, '/')}"
+                try:
+                    fs.copy(path, url)
+                except OSError as exc:
+                    message = f"{exc.strerror or exc}. The profile is kept in {self.folder}"
+                    raise OSError(exc.errno, message, url) from exc
+        shutil.rmtree(self.folder, ignore_errors=True)

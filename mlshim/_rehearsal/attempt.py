@@ -1,0 +1,263 @@
+"""Runs a job's replicas once, and ends them as the service would."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from mlshim._core import proc
+from mlshim._core.secrets import redact
+from mlshim._rehearsal import observer
+from mlshim._rehearsal.cluster import Task
+from mlshim._rehearsal.code import Code
+from mlshim._rehearsal.environment import Environment
+from mlshim._reports import output as _output
+from mlshim.testing import LocalCloud
+from mlshim.testing._faults import Record
+
+GRACE = 30.0  # Between SIGTERM and SIGKILL, as Kubernetes has it.
+_KEPT = 128 * 1024  # Of the end of each replica's output.
+Ending = Literal["finished", "failed", "preempted", "hung", "timed out", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every replica of every attempt shares."""
+
+    environment: Environment
+    code: Code
+    variables: dict[str, str]
+    places: dict[str, Any]
+    """The settings of `observer.Places`."""
+
+
+@dataclass(frozen=True)
+class Clock:
+    time_limit: float
+    hang_after: float
+    preempt_after: float | None = None
+
+
+class Replica:
+    """One process, on what looks to it like a new machine."""
+
+    def __init__(self, task: Task, stage: Setup, folder: Path, prefix: str) -> None:
+        self.task, self.work, self.home, self._notes = task, folder / "work", folder / "home", folder / "notes.jsonl"
+        for name in ("work", "home", "tmp"):
+            (folder / name).mkdir(parents=True)
+        if not stage.code.installed:
+            shutil.copytree(stage.code.root, self.work, dirs_exist_ok=True)
+        self.code_root = stage.code.root if stage.code.installed else self.work
+        code = [str(self.code_root / top) for top in stage.code.tops]
+        environment = stage.environment
+        env = {
+            "PATH": os.pathsep.join([str(environment.job / "bin"), str(environment.image / "bin"), os.defpath]),
+            "HOME": str(self.home),
+            "TMPDIR": str(folder / "tmp"),
+            "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
+            "PYTHONUNBUFFERED": "1",
+            **task.env,
+            **task.pool.env,
+            **stage.variables,  # After the job's own, which must not lead it out of the local cloud.
+            observer.VARIABLE: json.dumps({**stage.places, "notes": str(self._notes), "code": code}),
+        }
+        entry = task.pool.entry
+        program = environment.executable if entry[0] == "-m" or entry[0].endswith(".py") else "/bin/bash"
+        self.process = subprocess.Popen(
+            [program, *entry, *task.pool.args],
+            cwd=self.work,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._tail = b""
+        self._spoke = time.monotonic()
+        self._detectors: dict[int, proc.StallDetector] = {}
+        self._closing = False
+        self._reader = threading.Thread(target=self._relay, args=(prefix,), daemon=True)
+        self._reader.start()
+
+    @property
+    def output(self) -> str:
+        return _output.readable(self._tail)
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def notes(self, *kinds: str) -> list[dict[str, Any]]:
+        """What the probe saw."""
+        lines = self._notes.read_text(encoding="utf-8").splitlines() if self._notes.exists() else []
+        return [note for note in map(json.loads, lines) if note["kind"] in kinds]
+
+    def _relay(self, prefix: str) -> None:
+        assert self.process.stdout
+        pending, in_key = b"", False
+        with self.process.stdout as pipe:
+            while True:
+                closing = self._closing
+                ready = select.select([pipe], [], [], 0.2)[0]
+                data = os.read(pipe.fileno(), 65536) if ready else b""
+                ended = not data and bool(ready or closing)
+                if data:
+                    self._tail, self._spoke = (self._tail + data)[-_KEPT:], time.monotonic()
+                # Whole lines only, so that replicas don't interleave and no secret is cut in two.
+                *lines, pending = re.split(rb"(?<=[\r\n])(?!\n)|(?<=\n)", pending + data)
+                if pending and (ended or len(pending) > _KEPT):
+                    lines, pending = [*lines, pending + b"\n"], b""
+                for line in (line.decode(errors="replace") for line in lines):
+                    # `redact` sees one line at a time, and a key has many.
+                    in_key = in_key and bool(re.fullmatch(r"[\w+/=]+\s*", line))
+                    if not in_key:
+                        _show(prefix + redact(line))
+                    in_key = in_key or bool(re.search(r"BEGIN [A-Z ]*PRIVATE KEY-----\s*$", line))
+                if ended:
+                    return
+
+    def _trainer_pid(self) -> int:
+        children = proc.descendants(self.process.pid) if self.task.pool.through_mlshim_run else []
+        return children[0] if children else self.process.pid
+
+    def idle(self) -> float:
+        """Seconds without output, CPU time or incoming data. Sleeping is no progress here: nothing else will happen."""
+        pid = self._trainer_pid()
+        detector = self._detectors.setdefault(pid, proc.StallDetector(pid))
+        return min(detector.look(leaders=()), time.monotonic() - self._spoke)
+
+    def dump_stacks(self) -> None:
+        before = self._tail
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._trainer_pid(), observer.STACKS_SIGNAL)
+        _wait_until(lambda: self._tail is not before and time.monotonic() - self._spoke > 0.2, 3)
+
+    def close(self) -> None:
+        if self.running:
+            proc.kill_descendants(self.process.pid)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._closing = True
+        self._reader.join(10)
+
+
+@dataclass
+class Attempt:
+    replicas: list[Replica]
+    ending: Ending = "interrupted"
+    seconds: float = 0.0
+    culprit: Replica | None = None
+    """The first replica that failed."""
+    idle: float = 0.0
+    killed: bool = False
+    """Whether a preempted replica outlived the grace."""
+    requests: list[Record] = field(default_factory=list)
+    left_in_tmp: list[str] = field(default_factory=list)
+
+    def notes(self, *kinds: str) -> Iterator[dict[str, Any]]:
+        return (note for replica in self.replicas for note in replica.notes(*kinds))
+
+
+class _LogView:
+    """Shows what is sent to Cloud Logging, where a trainer may say all that it has to say."""
+
+    def __init__(self, cloud: LocalCloud) -> None:
+        self._cloud, self._shown = cloud, len(cloud.log_entries)
+
+    def update(self) -> None:
+        for entry in self._cloud.log_entries[self._shown :]:
+            self._shown += 1
+            fields = entry.get("jsonPayload") or {}
+            message = entry.get("textPayload") or fields.get("message") or json.dumps(fields)
+            _show(redact(f"[Cloud Logging] {entry.get('severity', 'DEFAULT')} {message}\n"))
+
+
+def run(tasks: Sequence[Task], stage: Setup, cloud: LocalCloud, folder: Path, clock: Clock) -> Attempt:
+    attempt, began, log, earlier = Attempt([]), time.monotonic(), _LogView(cloud), len(cloud.requests)
+    try:
+        for task in tasks:
+            attempt.replicas.append(Replica(task, stage, folder / task.name, f"[{task.name}] " * (len(tasks) > 1)))
+        try:
+            attempt.ending = _follow(attempt, clock, began, log)
+        except KeyboardInterrupt:
+            attempt.ending = "interrupted"  # There is still a verdict on what was seen. A second Ctrl-C skips it.
+        attempt.seconds = time.monotonic() - began
+        _wind_down(attempt)
+    finally:
+        for replica in attempt.replicas:
+            replica.close()
+        attempt.left_in_tmp = _clear_tmp(attempt)
+    log.update()
+    attempt.requests = cloud.requests[earlier:]
+    return attempt
+
+
+def _follow(attempt: Attempt, clock: Clock, began: float, log: _LogView) -> Ending:
+    looked = began
+    while True:
+        time.sleep(0.05)
+        log.update()
+        now = time.monotonic()
+        attempt.culprit = next((replica for replica in attempt.replicas if replica.process.poll()), None)
+        if attempt.culprit:
+            return "failed"
+        if attempt.replicas[0].process.returncode == 0:
+            return "finished"
+        if clock.preempt_after is not None and now - began >= clock.preempt_after:
+            return "preempted"
+        if now - looked >= min(1.0, clock.hang_after / 5):
+            # A parameter server may rightly idle, so a job hangs only when all of its replicas do.
+            looked, attempt.idle = now, min([each.idle() for each in attempt.replicas if each.running], default=0.0)
+            if attempt.idle >= clock.hang_after:
+                return "hung"
+        if now - began >= clock.time_limit:
+            return "hung" if attempt.idle >= clock.time_limit / 2 else "timed out"
+
+
+def _wind_down(attempt: Attempt) -> None:
+    running = [replica for replica in attempt.replicas if replica.running]
+    if attempt.ending in ("hung", "timed out", "interrupted"):
+        for replica in running:
+            replica.dump_stacks()
+    elif attempt.ending == "preempted":
+        _show(f"mlshim rehearse: preempting the job, with SIGTERM now and SIGKILL in {GRACE:.0f} s\n")
+        for replica in running:
+            replica.process.terminate()
+        attempt.killed = not _wait_until(lambda: not any(replica.running for replica in running), GRACE)
+
+
+def _clear_tmp(attempt: Attempt) -> list[str]:
+    """Remove what the trainer made in the real /tmp, as the end of its machine would, and return the files' names."""
+    notes = [note for note in attempt.notes("temporary") if os.path.lexists(note["path"])]
+    files = sorted({note["path"] for note in notes if os.path.isfile(note["path"])})
+    for path in sorted({note["path"] for note in notes if note["new"]}, reverse=True):
+        with contextlib.suppress(OSError):  # A folder that holds anything else stays.
+            (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
+    return files
+
+
+def _wait_until(done: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return done()
+
+
+def _show(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # Our reader may have gone, and the trainer must not block on that.
+        sys.stderr.write(text)
+        sys.stderr.flush()

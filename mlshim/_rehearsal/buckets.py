@@ -1,0 +1,120 @@
+"""The rehearsal's gs://: which buckets exist, what they start with, and what the trainer did to them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from mlshim._core.errors import UserError
+from mlshim._jobspec.submission import Submission
+from mlshim._storage.store import PARTS
+from mlshim.testing import LocalCloud
+from mlshim.testing._faults import Record
+
+STORING = ("write", "compose", "copy", "move")
+_NAME = r"[a-z0-9](?:[a-z0-9._-]*[a-z0-9])?"
+
+
+@dataclass(frozen=True)
+class Seed:
+    """One --bucket option."""
+
+    bucket: str
+    prefix: str
+    folder: Path | None
+
+    @property
+    def url(self) -> str:
+        return f"gs://{self.bucket}/{self.prefix}"
+
+
+def parse_source(text: str) -> Seed:
+    name, equals, folder = text.partition("=")
+    bucket, _, prefix = name.removeprefix("gs://").partition("/")
+    if not re.fullmatch(_NAME, bucket):
+        raise UserError(f"{bucket!r} is not a bucket's name: write it as in --bucket my-bucket=./data")
+    if equals and not os.path.isdir(os.path.expanduser(folder)):
+        raise UserError(f"--bucket {name}= names {folder!r}, which is not a folder")
+    return Seed(bucket, prefix.strip("/"), Path(folder).expanduser().resolve() if equals else None)
+
+
+class Buckets:
+    def __init__(self, cloud: LocalCloud, submission: Submission, sources: Sequence[Seed]) -> None:
+        self.cloud, self.sources = cloud, sources
+        words = [submission.output or "", *submission.packages]
+        words += [word for pool in submission.pools for word in (*pool.args, *pool.env.values())]
+        named = re.findall(rf"gs://({_NAME})(?![\w.-])", "\n".join(words))
+        self.names = sorted({*named, *(source.bucket for source in sources)})
+        try:
+            for name in self.names:
+                cloud.create_bucket(name)
+            for source in sources:
+                if source.folder:
+                    cloud.fill(source.url, source.folder)
+        except (OSError, ValueError) as exc:
+            raise UserError(f"cannot fill the buckets: {exc}") from None
+
+    def make_read_only(self, name: str) -> None:
+        name = name.removeprefix("gs://").rstrip("/")
+        if name not in self.names:
+            raise UserError(f"--read-only-bucket {name} is in neither the command nor a --bucket option")
+        self.cloud.deny(*(f"storage.objects.{verb}" for verb in ("create", "update", "delete")), bucket=name)
+
+    def is_filled(self, url: str) -> bool:
+        """Whether the user has said what is at `url`."""
+        return any(source.folder and f"{url}/".startswith(f"{source.url.rstrip('/')}/") for source in self.sources)
+
+    def stored(self, requests: Iterable[Record]) -> list[str]:
+        """The objects that these requests made and that still exist, without the markers of folders."""
+        made = {url_of(each) for each in requests if each.op in STORING and succeeded(each)}
+        live = (url for name in self.names for url in self.cloud.list(f"gs://{name}/"))
+        return [url for url in live if url in made and not url.endswith("/")]
+
+
+def url_of(request: Record) -> str:
+    return f"gs://{request.bucket}/{request.name or ''}"
+
+
+def succeeded(request: Record) -> bool:
+    return 200 <= request.status < 300
+
+
+def is_mlshims(url: str) -> bool:
+    """A report, a saved log or part of an upload, which is no output of the trainer's."""
+    name = url.split("/", 3)[3]
+    return name.startswith(PARTS) or name.split("/")[-2:-1] == ["mlshim"]
+
+
+def locate_packages(submission: Submission, cloud: LocalCloud, scratch: Path) -> list[Path | None]:
+    """Each named package as a local file. None is the one that the sdist of --package-path stands in for."""
+    found: list[Path | None] = []
+    for position, name in enumerate(submission.packages):
+        if not name.startswith("gs://"):
+            if not os.path.isfile(path := Path(name).expanduser().absolute()):
+                raise UserError(f"there is no package file {name}. Run this where you would run gcloud")
+            found.append(path)
+            continue
+        base = PurePosixPath(name).name
+        try:
+            data = cloud.get(name)
+        except (FileNotFoundError, ValueError):
+            nearby = next((path.absolute() for path in (Path(base), Path("dist", base)) if path.is_file()), None)
+            rebuilt = submission.package_path and submission.service == "vertex" and None not in found
+            if rebuilt and not base.endswith(".whl") and not base.startswith("mlshim-"):
+                nearby = None
+            elif nearby is None:
+                folder = name.removeprefix("gs://").rpartition("/")[0]
+                raise UserError(
+                    f"a rehearsal cannot download {name}. Put {base} in this folder or in dist/, serve it with "
+                    f"--bucket {folder}=DIR, or have it built with --package-path"
+                ) from None
+            found.append(nearby)
+        else:
+            copy = scratch / f"package-{position}" / base
+            copy.parent.mkdir()
+            copy.write_bytes(data)
+            found.append(copy)
+    return [*found, None] if submission.package_path and None not in found else found

@@ -1,0 +1,109 @@
+"""The replicas of a job, each with the command line and the variables that its service would give it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlshim._jobspec.submission import Pool, Submission, limit
+from mlshim._jobspec.vertex import ROLES
+from mlshim.findings import Finding
+from mlshim.testing import LocalCloud
+
+_MOST_OF_A_ROLE = 2
+# Vertex AI gives a job and its project as numbers.
+_VERTEX_JOB, _VERTEX_PROJECT = "1000000000000000001", "100000000001"
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    pool: Pool
+    env: dict[str, str]
+
+
+def resize(pools: Sequence[Pool], workers: int | None) -> tuple[list[Pool], list[Finding]]:
+    """A cluster that fits on one machine, with `workers` beside the primary if that is given."""
+    sized = {pool.role: dataclasses.replace(pool, count=min(pool.count, _MOST_OF_A_ROLE)) for pool in pools}
+    if workers is not None:
+        sized["worker"] = dataclasses.replace(sized.get("worker", pools[0]), role="worker", count=workers)
+    cut = [
+        f"{_MOST_OF_A_ROLE} of the {pool.count} {pool.role} replicas"
+        for pool in pools
+        if pool.count > _MOST_OF_A_ROLE and (pool.role != "worker" or workers is None)
+    ]
+    findings = [limit(f"only {' and '.join(cut)} run here", "--workers N sets the number of workers.")] if cut else []
+    return [pool for pool in sized.values() if pool.count], findings
+
+
+def tasks(submission: Submission) -> list[Task]:
+    """The primary comes first."""
+    ports = iter(_free_ports(sum(pool.count for pool in submission.pools)))
+    addresses = {pool.role: [f"localhost:{next(ports)}" for _ in range(pool.count)] for pool in submission.pools}
+    describe = _vertex_task if submission.service == "vertex" else _legacy_task
+    return [describe(submission, addresses, pool, index) for pool in submission.pools for index in range(pool.count)]
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def _tf_config(addresses: dict[str, list[str]], task: dict[str, object], job: dict[str, object]) -> str:
+    cluster = {role: hosts for role, hosts in addresses.items() if role != "evaluator"}
+    return json.dumps({"cluster": cluster, "task": task, "job": job, "environment": "cloud"})
+
+
+def _legacy_task(submission: Submission, addresses: dict[str, list[str]], pool: Pool, index: int) -> Task:
+    task = {"type": pool.role, "index": index, **({"trial": submission.trial} if submission.trial else {})}
+    job = {
+        "job_name": submission.name,
+        "python_module": pool.entry[-1],
+        "args": pool.args[:-2] if submission.output else pool.args,
+        "job_dir": submission.output,
+        "region": submission.region,
+        "runtime_version": submission.runtime,
+        "python_version": submission.python,
+    }
+    env = {
+        "TF_CONFIG": _tf_config(addresses, task, {key: value for key, value in job.items() if value}),
+        "CLOUD_ML_JOB_ID": submission.name,
+        "CLOUD_ML_PROJECT_ID": submission.project or LocalCloud.project,
+    }
+    return Task(f"{pool.role}-replica-{index}", pool, env)
+
+
+def _vertex_task(submission: Submission, addresses: dict[str, list[str]], pool: Pool, index: int) -> Task:
+    names = {role: f"workerpool{ROLES.index(role)}" for role in addresses}
+    cluster = {names[role]: hosts for role, hosts in addresses.items()}
+    task = {"type": names[pool.role], "index": index}
+    env = {
+        "CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task, "job": {}, "environment": "cloud"}),
+        "CLOUD_ML_JOB_ID": _VERTEX_JOB,
+        "CLOUD_ML_PROJECT_ID": _VERTEX_PROJECT,
+        "CLOUD_ML_REGION": submission.region or "us-central1",
+    }
+    if len(addresses) > 1:
+        env["TF_CONFIG"] = _tf_config(addresses, {**task, "type": pool.role}, {})
+    if submission.output:
+        folders = {"AIP_MODEL_DIR": "model", "AIP_CHECKPOINT_DIR": "checkpoints", "AIP_TENSORBOARD_LOG_DIR": "logs"}
+        env.update({name: f"{submission.output.rstrip('/')}/{folder}/" for name, folder in folders.items()})
+    return Task(f"{names[pool.role]}-{index}", pool, env)
+
+
+def cloud_variables(cloud: LocalCloud) -> dict[str, str]:
+    """Clients use Google's host names, as in a job, and so take the routes that they would take there."""
+    return {
+        **cloud.production_env,
+        # On a cloud VM, the real metadata server would hand out that VM's credentials.
+        **dict.fromkeys(
+            ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), cloud.url.removeprefix("http://")
+        ),
+        "GOOGLE_CLOUD_DISABLE_GRPC": "true",  # The local cloud speaks REST only.
+        # gcsfs, which pandas uses, ignores proxy variables.
+        **dict.fromkeys(("FSSPEC_GS_ENDPOINT_URL", "FSSPEC_GCS_ENDPOINT_URL"), cloud.url),
+    }

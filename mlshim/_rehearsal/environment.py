@@ -1,0 +1,194 @@
+"""The job's Python environment, in the two layers that it has in the cloud.
+
+The image's layer is built once and cached. The job's is new each time, and lies in front of it as `pip install --user`
+does, so an upgrade hides the image's copy and never changes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+
+from mlshim._core.errors import UserError
+from mlshim._jobspec import uv
+from mlshim._jobspec.images import Image
+from mlshim._jobspec.packages import Package
+from mlshim._jobspec.submission import SEND_THE_WHEEL, LocalPackage, Stopped, limit, some
+from mlshim.findings import Finding
+
+_PLACEHOLDER = "IN_THE_IMAGE"
+_PROBE = "_mlshim_rehearsal_probe"
+_NO_INDEX = "Check the network, and tell uv of a private index with UV_DEFAULT_INDEX."
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: uv.Python
+    image: Path
+    job: Path
+
+    @property
+    def executable(self) -> Path:
+        return self.job / "bin" / "python"
+
+    @property
+    def site(self) -> Path:
+        return uv.site_packages(self.job)
+
+    @property
+    def image_site(self) -> Path:
+        return uv.site_packages(self.image)
+
+    def provides(self, name: str) -> bool:
+        return any(metadata.distributions(name=name, path=[str(self.site), str(self.image_site)]))
+
+    def files_of(self, name: str) -> list[str]:
+        """What one of the job's packages installed, relative to `site`."""
+        found = metadata.distributions(name=name, path=[str(self.site)])
+        return [str(file) for each in found for file in each.files or () if file.parts[0] != ".."]
+
+
+def choose_python(image: Image, asked: str | None) -> tuple[uv.Python, list[Finding]]:
+    oldest = ".".join(map(str, uv.OLDEST_PYTHON))
+    if asked:
+        if found := uv.find_python(asked):
+            return found, []
+        raise UserError(f"--python {asked} is not here: give the path or the version of an installed Python {oldest}+")
+    if found := uv.find_python(image.python) if image.python else uv.own_python():
+        return found, []
+    own = uv.own_python()
+    detail = f"the job runs Python {image.python}, and this rehearsal {own.minor}, so their differences go unseen"
+    fix = f"Install Python {image.python}, or name it with --python PATH. Nothing before {oldest} can be rehearsed."
+    return own, [limit(detail, fix)]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "mlshim" / "images"
+
+
+def prepare_image(image: Image, python: uv.Python, say: Callable[[str], None]) -> tuple[Path, bool]:
+    """The image's layer, and whether it was in the cache."""
+    description = json.dumps({"version": 1, "python": python, "requirements": image.requirements})
+    folder = cache_folder() / hashlib.sha256(description.encode()).hexdigest()[:16]
+    finished = folder / "image.json"
+    with _alone(folder):
+        if finished.is_file():
+            return folder, True
+        say(f"installing the image's packages, once: {some(list(image.requirements), 6)}")
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            uv.make_environment(python, folder)
+            _install_image(folder, image.requirements)
+        except uv.Failed as failure:
+            shutil.rmtree(folder, ignore_errors=True)
+            fix = (
+                "Give versions that exist for this machine with --image-package, "
+                "or rehearse on a newer image, as with --image tf-cpu.2-17.py310."
+            )
+            detail = f"the image's packages cannot be installed here on Python {python.minor}:\n{failure}"
+            raise Stopped(limit(detail, _NO_INDEX if failure.for_want_of_network else fix)) from None
+        finished.write_text(description, encoding="utf-8")
+    return folder, False
+
+
+def _install_image(folder: Path, requirements: Sequence[str]) -> None:
+    try:
+        uv.install(folder, *requirements)
+    except uv.Failed:
+        # A real image's `pip freeze` is complete, and often breaks its own packages' requirements.
+        if len(requirements) < 20:
+            raise
+        uv.install(folder, "--no-deps", *requirements)
+
+
+@contextlib.contextmanager
+def _alone(folder: Path) -> Iterator[None]:
+    """Two rehearsals may want one image at once."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = folder.with_suffix(".lock").open("w")
+    except OSError as exc:
+        raise UserError(f"cannot write the cache {folder.parent}: {exc.strerror}. Set XDG_CACHE_HOME") from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def install_job(
+    environment: Environment, packages: Sequence[Package], local: LocalPackage | None, job_python: str | None
+) -> None:
+    site = uv.make_environment(environment.python, environment.job)
+    (site / "image.pth").write_text(
+        f"import site; site.addsitedir({str(environment.image_site)!a})\n", encoding="ascii"
+    )
+    with _image_visible(environment):
+        if local and (local.root / "setup.py").is_file():
+            alone = environment.job / "setup"  # gcloud copies this one file, so only its dependencies are installed.
+            alone.mkdir()
+            shutil.copy(local.root / "setup.py", alone)
+            _install(environment, "setup.py", "--no-build-isolation", alone)
+        if local and (local.root / "requirements.txt").is_file():
+            _install(environment, "requirements.txt", "-r", local.root / "requirements.txt")
+        # One by one, as the service does: a pin in one package does not bind the next.
+        for package in packages:
+            _check_before(package, environment, job_python)
+            in_image = ["--no-build-isolation-package", package.name] if package.builds_in_image else []
+            _install(environment, package.path.name, *in_image, package.path)
+        for requirement in local.requirements if local else ():
+            _install(environment, requirement, "--upgrade-package", requirement, "--", requirement)
+    shutil.copy(Path(__file__).with_name("observer.py"), site / f"{_PROBE}.py")
+    (site / "probe.pth").write_text(f"import {_PROBE}; {_PROBE}.start()\n", encoding="ascii")
+
+
+def _check_before(package: Package, environment: Environment, job_python: str | None) -> None:
+    with contextlib.suppress(InvalidSpecifier):
+        if job_python and not SpecifierSet(package.requires_python).contains(f"{job_python}.99"):
+            detail = f"{package.path.name} needs Python {package.requires_python}, and the job runs {job_python}"
+            raise Stopped(Finding("install", "fail", detail, "Submit with an image that has a Python in that range."))
+    for requirement in package.requires:
+        # Never left to the installer: whatever an index holds under this name is a stranger's.
+        wanted = canonicalize_name(requirement.name) == "mlshim" and not requirement.url and not requirement.marker
+        if wanted and not environment.provides("mlshim"):
+            detail = f"{package.path.name} requires mlshim, which has not been installed before it"
+            raise Stopped(Finding("install", "fail", detail, SEND_THE_WHEEL))
+
+
+def _install(environment: Environment, what: str, *words: str | Path) -> None:
+    try:
+        uv.install(environment.job, *words)
+    except uv.Failed as failure:
+        if failure.for_want_of_network:
+            raise Stopped(limit(f"what {what} needs could not be downloaded here:\n{failure}", _NO_INDEX)) from None
+        fix = "Correct setup.py, which the job runs from the sdist. List each file that it reads in MANIFEST.in."
+        if "No solution found" in str(failure):
+            fix = "Correct that requirement's name or version, or send its wheel along, ahead of the trainer."
+        raise Stopped(Finding("install", "fail", f"{what} cannot be installed:\n{failure}", fix)) from None
+
+
+@contextlib.contextmanager
+def _image_visible(environment: Environment) -> Iterator[None]:
+    """uv sees one layer only. Bare records of the image's packages make it keep those that fit, as pip would."""
+    site = environment.site
+    for real in environment.image_site.glob("*.dist-info"):
+        record = site / real.name
+        record.mkdir()
+        for name in ("METADATA", "WHEEL", "entry_points.txt"):
+            if (real / name).is_file():
+                shutil.copy(real / name, record)
+        (record / _PLACEHOLDER).touch()
+        names = [*os.listdir(record), "RECORD"]
+        (record / "RECORD").write_text("".join(f"{real.name}/{name},,\n" for name in names), encoding="utf-8")
+    yield
+    for marker in list(site.glob(f"*.dist-info/{_PLACEHOLDER}")):
+        shutil.rmtree(marker.parent)

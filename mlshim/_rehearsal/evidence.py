@@ -1,0 +1,95 @@
+"""Everything that a rehearsal saw, in the form that the `_judge_*` modules ask about it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlshim._jobspec.submission import Submission
+from mlshim._rehearsal.attempt import Attempt, Replica, Setup
+from mlshim._rehearsal.buckets import Buckets, is_mlshims
+from mlshim._reports import output
+from mlshim.findings import Finding
+from mlshim.testing._faults import Record
+
+NOT_FOUND = re.compile(
+    r"(?i)no such (?:file|object)|(?<!module)not ?found|does(?: not|n't) exist|(?:unable to|cannot|can't) open"
+)
+
+# It repeats the traceback and earlier output, which would be read twice.
+_MLSHIMS_REPORT = re.compile(r"^mlshim: .*\n(?:(?!mlshim: ).*\n)*?task \S+, \d{4}-.*\n.*", re.MULTILINE)
+_CHAINED = ("another exception occurred:", "cause of the following exception:")
+
+
+@dataclass
+class Evidence:
+    submission: Submission
+    stage: Setup
+    buckets: Buckets
+    attempts: list[Attempt]
+    explained: bool = False
+    """Whether some finding accounts for the trainer's failure."""
+    curable: list[Finding] = field(default_factory=list)
+    """The findings that `mlshim run` would fix."""
+
+    @property
+    def last(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for attempt in self.attempts for replica in attempt.replicas]
+
+    @property
+    def requests(self) -> list[Record]:
+        return [request for attempt in self.attempts for request in attempt.requests]
+
+    @property
+    def through_mlshim_run(self) -> bool:
+        return self.submission.pools[0].through_mlshim_run
+
+    @functools.cached_property
+    def stored(self) -> list[str]:
+        return self.buckets.stored(self.requests)
+
+    @property
+    def outputs(self) -> list[str]:
+        return [url for url in self.stored if not is_mlshims(url)]
+
+    @functools.cached_property
+    def last_words(self) -> str:
+        """What the replica that failed said at its end. Earlier lines are full of harmless warnings."""
+        if self.last.culprit is None:
+            return ""
+        lines = output.split(_MLSHIMS_REPORT.sub("", self.last.culprit.output)).said[-300:]
+        # The last traceback, with those that are chained to it.
+        starts = [
+            number
+            for number, (before, line) in enumerate(zip(["", *lines], lines, strict=False))
+            if line.startswith("Traceback (most recent call last)") and not before.endswith(_CHAINED)
+        ]
+        return "\n".join(lines[starts[-1] if starts else -15 :])
+
+    def notes(self, *kinds: str) -> Iterator[dict[str, Any]]:
+        return (note for attempt in self.attempts for note in attempt.notes(*kinds))
+
+    def blame(self, *clues: str) -> bool:
+        """Whether the failure mentions one of `clues`. If so, the caller's finding is taken to explain it."""
+        found = any(re.search(rf"(?<![\w.-]){re.escape(clue)}(?![\w-])", self.last_words) for clue in clues if clue)
+        self.explained = self.explained or found
+        return found
+
+    def cured_by_run(self, finding: Finding) -> Finding:
+        if not self.through_mlshim_run:
+            self.curable.append(finding)
+        return finding
+
+    def at(self, where: str | None) -> str:
+        """A place in the trainer's code, for the end of a sentence."""
+        for replica in self.replicas:
+            if where and where.startswith(f"{replica.code_root}/"):
+                return f" (at {where.removeprefix(f'{replica.code_root}/')})"
+        return ""

@@ -1,0 +1,137 @@
+"""What the local cloud saw: refusals, missing inputs, blocked hosts, and checkpoints across a preemption."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from mlshim._jobspec.submission import limit, some
+from mlshim._rehearsal.attempt import GRACE
+from mlshim._rehearsal.buckets import STORING, is_mlshims, succeeded, url_of
+from mlshim._rehearsal.evidence import NOT_FOUND, Evidence
+from mlshim._rehearsal.observer import under
+from mlshim.findings import Finding
+
+_NETWORK_WORDS = ("Blocked by mlshim's", "Tunnel connection failed", "ProxyError", "CONNECT tunnel failed")
+_CHECKPOINT = re.compile(
+    r"(?i)ckpt|checkpoint|snapshot|/variables/|(model|weights|state)[^/]*$|\.(pth?|h5|keras|safetensors)$"
+)
+# Reading one of these back restores nothing. TensorFlow's file `checkpoint` only names the latest one.
+_NO_CHECKPOINT = re.compile(r"tfevents|\.(log|csv)$|/log[^/]*\.(txt|jsonl?)$|/checkpoint$")
+
+
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    yield from _blocked(evidence)
+    yield from _refused(evidence)
+    yield from _missing(evidence)
+
+
+def _blocked(evidence: Evidence) -> Iterator[Finding]:
+    hosts = sorted({*evidence.buckets.cloud.blocked, *(str(note["host"]) for note in evidence.notes("blocked"))})
+    if hosts:
+        stopped = evidence.blame(*_NETWORK_WORDS, *hosts)
+        yield limit(
+            f"a download from {some(hosts)} was blocked{', which stopped the trainer' * stopped}. "
+            "A job can reach the internet, and a rehearsal reaches no other host",
+            "To rehearse past it, keep the files in a bucket and serve them with --bucket NAME=DIR.",
+        )
+    for tool in re.findall(r"(?:^|[ '])(gsutil|gcloud)(?:: (?:command )?not found|'$)", evidence.last_words, re.M)[:1]:
+        evidence.blame(tool)
+        yield limit(f"the trainer runs {tool}, which a rehearsal does not provide", "Copy with `mlshim.fs.copy`.")
+
+
+def _refused(evidence: Evidence) -> Iterator[Finding]:
+    refused = [
+        each for each in evidence.requests if each.status == 403 and each.bucket and not is_mlshims(url_of(each))
+    ]
+    if refused:
+        urls = list(dict.fromkeys(url_of(each) for each in refused))
+        blamed = evidence.blame("403", "PermissionError", "PermissionDeniedError", *urls)
+        outcome = "" if blamed else ", and went on as if it had" if evidence.last.ending == "finished" else ""
+        fix = (
+            f"Grant the job's service account roles/storage.objectUser on gs://{refused[0].bucket}, or write elsewhere."
+        )
+        yield Finding("bucket", "fail", f"the trainer could not write {some(urls)} in a read-only bucket{outcome}", fix)
+
+
+def _missing(evidence: Evidence) -> Iterator[Finding]:
+    buckets, output = evidence.buckets, evidence.submission.output
+    absent = [each for each in evidence.requests if each.status == 404 and each.bucket]
+    for name in sorted({str(each.bucket) for each in absent} - set(buckets.names)):
+        evidence.blame(name)
+        yield limit(f"the trainer uses gs://{name}, which the command does not name", f"Add --bucket {name}=DIR.")
+    if evidence.explained or not evidence.last.culprit:
+        return
+
+    def is_described(url: str) -> bool:  # A new job's own folder is empty in the cloud too.
+        return buckets.is_filled(url) or under(url, [output] if output else [])
+
+    for each in reversed(absent if NOT_FOUND.search(evidence.last_words) else []):
+        url = url_of(each)
+        clues = (url, f"{each.bucket}/{each.name}", f"{each.bucket}/o/{quote(each.name or '', safe='')}")
+        if not each.name or not any(re.search(rf"{re.escape(clue)}(?![\w/.-])", evidence.last_words) for clue in clues):
+            continue
+        if is_described(url) and evidence.blame(*clues):
+            fix = "Correct the path. Or, if the real bucket has the object, add it to the folder given to --bucket."
+            yield Finding("bucket", "fail", f"the trainer needs {url}, which is not in the bucket", fix)
+        elif evidence.blame(*clues):
+            fix = f"Serve it from a local folder with --bucket {url.removeprefix('gs://').rpartition('/')[0]}=DIR."
+            yield limit(f"the trainer needs {url}, and a rehearsal's buckets start empty", fix)
+        return
+    looked = (url_of(each) for each in evidence.requests if each.op == "list" or each in absent)
+    if empty := [url for url in dict.fromkeys(looked) if not is_described(url) and not is_mlshims(url)]:
+        yield limit(f"the trainer found nothing at {some(empty, 2)}", "If it should have, add --bucket NAME=DIR.")
+
+
+def without_logs_writer(evidence: Evidence) -> Finding:
+    grant = "Grant the job's service account roles/logging.logWriter"
+    saved = [url for url in evidence.stored if is_mlshims(url) and url.endswith(".log.jsonl")]
+    refused = any(each.op == "log" and each.status == 403 for each in evidence.requests)
+    if saved:
+        return Finding("logging", "ok", f"without Logs Writer, the job's log is still kept, in {some(saved, 1)}")
+    if refused and not evidence.explained and evidence.blame("logging.logEntries.create"):
+        return Finding("logging", "fail", "a refused log entry stopped the trainer", f"{grant}.")
+    detail = "without Logs Writer, nothing that the trainer printed would be seen, and no copy is in the bucket"
+    if not evidence.submission.output:
+        return Finding("logging", "warn", detail, f"{grant}. Given a job dir, mlshim keeps the log there.")
+    return evidence.cured_by_run(Finding("logging", "warn", detail, f"{grant}."))
+
+
+def preemption(evidence: Evidence) -> Iterator[Finding]:
+    first, last = evidence.attempts[0], evidence.last
+    if first.ending != "preempted":
+        if first.ending == "finished":
+            detail = f"the trainer finished in {first.seconds:.0f} s, so it was never preempted"
+            yield Finding("preemption", "warn", detail, "Lower --preempt-after, or train for longer.")
+        return
+    if first.killed:
+        detail = f"the trainer was still running {GRACE:.0f} s after SIGTERM, and was killed"
+        yield Finding("preemption", "warn", detail, "Save and exit sooner, or save at intervals while training.")
+    state: set[str] = set()
+    for each in first.requests:
+        if succeeded(each) and each.op in (*STORING, "delete"):
+            (state.discard if each.op == "delete" else state.add)(url_of(each))
+    kept = {url for url in state if not (is_mlshims(url) or url.endswith("/") or _NO_CHECKPOINT.search(url))}
+    # Going by names keeps a cached vocabulary from passing for a checkpoint.
+    checkpoints = sorted(url for url in kept if _CHECKPOINT.search(url.split("/", 3)[3].removeprefix("model/")))
+    unread, read = set(checkpoints or kept), []
+    for each in filter(succeeded, last.requests):
+        if url_of(each) in unread and each.op in ("read", *STORING):
+            unread.remove(url_of(each))  # Once it is replaced, reading it proves nothing.
+            read += [url_of(each)] * (each.op == "read")
+    when = f"the preemption after {first.seconds:.0f} s"
+    save = "Save to the bucket at intervals and in a `mlshim.on_preemption` callback, or raise --preempt-after."
+    if not kept:
+        yield Finding("preemption", "warn", f"no checkpoint was in the bucket at {when}, so the job began again", save)
+    elif checkpoints and read:
+        yield Finding("preemption", "ok", f"the restart read its checkpoint back: {some(read, 2)}")
+    elif read:
+        detail = f"the restart read {some(read, 2)} back, but nothing stored before {when} is named like a checkpoint"
+        yield Finding(
+            "preemption", "warn", detail, f"If the checkpoint is not among these: {save[0].lower()}{save[1:]}"
+        )
+    else:
+        detail = f"the restart did not read back {some(checkpoints or sorted(kept), 2)}, stored before {when}"
+        fix = "At the start, look for the checkpoint with `mlshim.fs.exists` or `tf.io.gfile.exists`, and load it."
+        yield Finding("preemption", "fail" if checkpoints and last.ending == "finished" else "warn", detail, fix)

@@ -1,0 +1,104 @@
+"""How the trainer ended. This comes last, and speaks of a failure only where no other finding has explained it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+from mlshim._core.secrets import redact
+from mlshim._jobspec.submission import limit
+from mlshim._rehearsal import judge_code
+from mlshim._rehearsal.attempt import Replica
+from mlshim._rehearsal.evidence import Evidence
+from mlshim._rehearsal.observer import under
+from mlshim._reports import output, statuses
+from mlshim._reports.causes import diagnose
+from mlshim._watch.hangs import duration
+from mlshim.findings import Finding
+
+_MISSING = re.compile(r"Error: (?:No module named '([\w.]+)'|cannot import name '(\w+)' from '([\w.]+)')")
+_EXCEPTION = re.compile(r"^Traceback \(most recent call last\):\n((?: .*\n)+)(.*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+# The refusals that tolerant parsing does away with.
+_TOLERATED = re.compile(
+    r"(?:option:?|flag) '?(?:--)?(?:job-dir|verbosity)\b|'\d+\.0+'(?: is not a valid integer|$)", re.M
+)
+
+
+def findings(evidence: Evidence, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    attempt = evidence.last
+    if attempt.culprit:
+        yield from _failure(evidence, attempt.culprit, earlier)
+        return
+    spent, place = duration(attempt.seconds), _standing(evidence)
+    if attempt.ending == "finished":
+        yield Finding("run", "ok", f"the trainer ended with status 0 after {spent}")
+    elif attempt.ending == "hung":
+        detail = f"the job did nothing for {duration(attempt.idle)}: no output, no CPU time, no data{place}"
+        fix = (
+            "The stacks above show what it waits for: often a queue that nothing fills, a lock, or another replica. "
+            "Give the wait a timeout. If the wait is meant, raise --hang-after."
+        )
+        yield Finding("hang", "fail", detail, fix)
+    elif attempt.ending == "timed out":
+        detail = (
+            f"the trainer was still running after {spent}{place}, so what comes later, its last save too, is untried"
+        )
+        yield limit(detail, "If that is a loop without an end, mend it. If not, train for less, or raise --time-limit.")
+    else:
+        yield limit(f"you stopped the trainer after {spent}{place}, so what comes later is untried")
+
+
+def _standing(evidence: Evidence) -> str:
+    """The trainer's innermost line in the stacks that were dumped. faulthandler lists the main thread last."""
+    for replica in evidence.last.replicas:
+        for _, frames in reversed(output.dumped_threads(replica.output)):
+            if place := _own_frame(evidence, replica, [(file, str(line)) for file, line, _ in frames]):
+                return place
+    return ""
+
+
+def _own_frame(evidence: Evidence, replica: Replica, frames: Sequence[tuple[str, str]]) -> str:
+    folders = [str(replica.code_root / top) for top in evidence.stage.code.tops]
+    return evidence.at(next((f"{file}:{line}" for file, line in reversed(frames) if under(file, folders)), None))
+
+
+def _failure(evidence: Evidence, replica: Replica, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    if evidence.explained:
+        return
+    words = evidence.last_words
+    frames, error = (_EXCEPTION.findall(words) or [("", words.rpartition("\n")[2])])[-1]
+    place = _own_frame(evidence, replica, _FRAME.findall(frames)) or _standing(evidence)
+    if (known := _known_cause(evidence, error)) is not None:
+        # Reading the code beforehand may have found the same fault. Versions and syntax say it better.
+        same = known.check in ("protobuf", "python2-code") and "NameError" not in error and "'dict'" not in error
+        if not any(
+            not each and (each.detail.startswith(known.detail) or (same and each.check == known.check))
+            for each in earlier
+        ):
+            found = dataclasses.replace(known, detail=known.detail + place)
+            is_curable = known.check in ("refused-flag", "flag-value") and _TOLERATED.search(words)
+            yield evidence.cured_by_run(found) if is_curable else found
+        return
+    if re.match(r"(Syntax|Indentation|Tab)Error", error) and any(
+        not each and each.check == "syntax" for each in earlier
+    ):
+        return
+    status = statuses.decode(replica.process.returncode)
+    summary = f"{replica.task.name} exited with status {status.code}" + (f" ({status.signal})" if status.signal else "")
+    said = status.meaning if status.signal or not error else redact(error)[:300]
+    fix = "Mend the error in the traceback above." if frames and not status.signal else status.fix
+    if not frames and not status.signal:
+        fix = "Read the trainer's last lines above."
+    yield Finding("run", "fail", f"{summary}{place}: {said}", fix)
+
+
+def _known_cause(evidence: Evidence, error: str) -> Finding | None:
+    code = evidence.stage.code
+    if missing := _MISSING.search(error):
+        module = missing[1] or f"{missing[3]}.{missing[2]}"
+        cause, fix = judge_code.missing_module(module, evidence.last_words.rpartition(error)[0], code)
+        if missing[1] or judge_code.on_laptop(module, code):
+            return Finding("missing-module", "fail", cause, fix)
+    return next(iter(diagnose(evidence.last_words)), None)

@@ -1,0 +1,187 @@
+"""Paths that work on a laptop and not in a job: gs:// taken for a file's name, local inputs, local outputs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from mlshim._jobspec.submission import limit, some
+from mlshim._rehearsal import judge_code
+from mlshim._rehearsal.code import files_under
+from mlshim._rehearsal.evidence import NOT_FOUND, Evidence
+from mlshim._rehearsal.observer import TEMPORARY, Places, under
+from mlshim.findings import Finding
+
+_UPLOAD = "Copy it to a bucket and pass its gs:// URL. In a rehearsal, --bucket NAME=DIR serves it from there."
+_LOST = "A job's disk is deleted when the job ends."
+
+
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    yield from _gs_as_local(evidence)
+    reported: set[str] = set()
+    for path, finding in (*_refused_writes(evidence), *_laptop_paths(evidence), *_absent_files(evidence)):
+        # One finding for a folder is enough for all that is in it.
+        if not any(under(path, [other]) or under(other, [path]) for other in reported):
+            reported.add(path)
+            yield finding
+    yield from _local_output(evidence)
+
+
+def _status(certain: bool) -> Literal["fail", "warn"]:
+    return "fail" if certain else "warn"
+
+
+def _values(evidence: Evidence) -> dict[str, str]:
+    """The words of the command that may be paths, each with the flag that it was given to."""
+    found = {}
+    for pool in evidence.submission.pools:
+        args = pool.trainer[1]
+        for before, word in zip(("", *args), args, strict=False):
+            flag, equals, value = word.partition("=") if word.startswith("-") else (before, "", word)
+            if value and "\0" not in value:
+                found[value] = flag if equals or (flag.startswith("-") and "=" not in flag) else "the trainer"
+        found.update({value: name for name, value in pool.env.items()})
+    return found
+
+
+def _gs_as_local(evidence: Evidence) -> Iterator[Finding]:
+    notes = list(evidence.notes("gs-as-local"))
+    strays = [file for each in evidence.replicas for file in files_under(each.work) if file.startswith("gs:/")]
+    fix = "Call `mlshim.install()` before anything else, or use `mlshim.gfile_open` and `mlshim.fs`."
+    blamed = [note for note in notes if evidence.blame(note["path"])]
+    if blamed:
+        detail = f"{blamed[-1]['path']} was given to code that knows only local files{evidence.at(blamed[-1]['where'])}"
+        yield evidence.cured_by_run(Finding("local-only-path", "fail", detail, fix))
+    if strays:
+        urls = [file.replace("gs:/", "gs://", 1) for file in dict.fromkeys(strays)]
+        where = next((note["where"] for note in notes if note["how"] == "write"), None)
+        detail = f"{some(urls)} went into a local folder named `gs:`, not into the bucket{evidence.at(where)}"
+        finding = Finding("local-only-path", "fail", detail, fix)
+        yield evidence.cured_by_run(finding) if notes else finding
+    # `makedirs` looks before it makes, and an empty folder named `gs:` harms nobody.
+    harmless = {note["where"] for note in notes if note["how"] == "mkdir"} | {note["where"] for note in blamed}
+    # A library that knows gs://, as TensorFlow does, may still list the local disk on its way.
+    looks = (note for note in notes if note["how"] == "read" or (note["direct"] and note["how"] in ("stat", "list")))
+    asked = {note["where"]: note for note in looks if note["where"] not in harmless}
+    for where, note in list(asked.items())[:3]:
+        detail = (
+            f"{note['path']} was looked for on the local disk, so it always seems to be missing{evidence.at(where)}"
+        )
+        yield evidence.cured_by_run(Finding("local-only-path", "warn", detail, fix))
+
+
+def _refused_writes(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
+    places = Places(evidence.stage.places)
+    for note in evidence.notes("refused-write"):
+        path, at = note["path"], evidence.at(note["where"])
+        existing = next(str(folder) for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
+        if places.is_laptops(existing) or under(existing, places.users):
+            detail = f"the trainer writes to {path}, in a folder that only this machine has{at}"
+            yield path, Finding("laptop-path", _status(evidence.blame(path)), detail, f"Write to the job dir. {_LOST}")
+        elif not under(path, ["/gcs"]):
+            evidence.blame(path)
+            detail = f"the trainer was kept from writing to {path} on this machine{at}, as a job's would be free to"
+            yield path, limit(detail, f"Write to the job dir, or for scratch files to `tempfile.mkdtemp()`. {_LOST}")
+    mounted = [note["path"] for note in evidence.notes("refused-write")] + re.findall(
+        r"(?<![\w/])/gcs/[^\s'\"]+", evidence.last_words
+    )
+    for path in (path for path in mounted if under(path, ["/gcs"])):
+        if evidence.submission.service == "vertex":
+            evidence.blame(path)
+            yield "/gcs", limit("Vertex AI mounts buckets under /gcs, and a rehearsal does not", "Use gs:// URLs.")
+        else:
+            detail = f"the trainer uses {path}, but only Vertex AI mounts buckets there"
+            yield "/gcs", Finding("laptop-path", _status(evidence.blame(path)), detail, "Use gs:// URLs.")
+
+
+def _laptop_paths(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
+    places = Places(evidence.stage.places)
+    for value, flag in _values(evidence).items():
+        # Native code reads such a path unseen and unhindered, so even a run that ended well proves nothing.
+        if os.path.isabs(value) and places.is_laptops(path := os.path.normpath(value)):
+            blamed = evidence.blame(value, path)
+            is_scratch = under(path, TEMPORARY) and os.path.isdir(path) and not under(path, places.users)
+            detail = f"{flag} is given {value}, which exists only on this machine"
+            yield path, Finding("laptop-path", _status(blamed or not is_scratch), detail, _UPLOAD)
+    for note in evidence.notes("laptop"):
+        blamed = evidence.blame(note["path"])
+        if blamed or note["where"]:
+            detail = (
+                f"the trainer looks for {note['path']}, which exists only on this machine{evidence.at(note['where'])}"
+            )
+            yield note["path"], Finding("laptop-path", _status(blamed), detail, _UPLOAD)
+    for text, where in evidence.stage.code.paths.items():
+        # One level down, "/data" is more often the end of a path that is being put together.
+        if places.is_laptops(path := os.path.normpath(text)) and path.count("/") > 1:
+            detail = f"the code names {path}, which exists only on this machine (at {where})"
+            fix = f"If the job uses it: {_UPLOAD[0].lower()}{_UPLOAD[1:]}"
+            yield path, Finding("laptop-path", _status(evidence.blame(text)), detail, fix)
+
+
+def _absent_files(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
+    """Files that the laptop has beside the code, and the job does not."""
+    code, replica = evidence.stage.code, evidence.last.culprit or evidence.last.replicas[0]
+    wanted = {note["path"]: note["where"] for note in evidence.notes("missing")}
+    for line in filter(NOT_FOUND.search, evidence.last_words.splitlines()):
+        words = [*re.findall(r"'([^']+)'", line), *re.findall(r"[^\s'\";:,()]*[./]\w[^\s'\";:,()]*", line)]
+        wanted.update({word: None for word in words if word not in wanted})
+    wanted.update({value: None for value in _values(evidence) if re.search(r"[./]\w", value) and value not in wanted})
+    for given, where in wanted.items():
+        if "://" in given or os.path.lexists(replica.work / given):
+            continue
+        path, at = os.path.normpath(replica.work / given), evidence.at(where)
+        if under(path, [str(replica.code_root)]):
+            file = os.path.relpath(path, replica.code_root)
+            if code.source and os.path.exists(code.source / file):
+                detail = f"the trainer needs {file}, which was left out of the package{at}"
+                pattern = f"{file}/*" if os.path.isdir(code.source / file) else file
+                status = _status(evidence.blame(given, file))
+                yield file, Finding("package", status, detail, judge_code.data_advice(pattern, code))
+        elif under(path, [str(replica.home)]):
+            own = f"~/{os.path.relpath(path, replica.home)}"
+            if os.path.exists(os.path.expanduser(own)):
+                detail = f"{own} exists only on this machine: the job's home is empty{at}"
+                yield own, Finding("laptop-path", _status(evidence.blame(given)), detail, _UPLOAD)
+        elif not os.path.isabs(given) and any(os.path.exists(folder / given) for folder in _laptop_folders(evidence)):
+            detail = f"{given} exists only on this machine: the job starts in an empty folder{at}"
+            fix = f"{_UPLOAD} For a file in the package, build its path from `__file__`."
+            yield given, Finding("laptop-path", _status(evidence.blame(given)), detail, fix)
+
+
+def _laptop_folders(evidence: Evidence) -> list[Path]:
+    """Where the user may have been running the trainer from."""
+    return [folder for folder in (Path.cwd(), evidence.stage.code.source, evidence.submission.package_path) if folder]
+
+
+def _local_files(evidence: Evidence) -> list[str]:
+    code, places = evidence.stage.code, Places(evidence.stage.places)
+    files = list(evidence.last.left_in_tmp)
+    for replica in evidence.last.replicas:
+        files += [file for file in files_under(replica.work) if code.installed or file not in code.files]
+        files += [f"~/{file}" for file in files_under(replica.home)]
+    for value in _values(evidence):  # Native code's writes are known only by their results.
+        if under(value, TEMPORARY) and value not in TEMPORARY and not under(value, places.users):
+            inside = [os.path.join(value, file) for file in files_under(Path(value))] or [value]
+            files += [file for file in inside if os.path.isfile(file) and os.path.getmtime(file) >= places.began]
+    return list(dict.fromkeys(files))
+
+
+def _local_output(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.last.ending in ("failed", "hung"):
+        return
+    written, finished = _local_files(evidence), evidence.last.ending == "finished"
+    uploaded = {url.rpartition("/")[2] for url in evidence.outputs}
+    lost = [file for file in written if os.path.basename(file) not in uploaded and not file.startswith("gs:/")]
+    place = "AIP_MODEL_DIR" if evidence.submission.service == "vertex" else "--job-dir"
+    fix = f"{_LOST} Write under the gs:// URL in {place}, which `mlshim.current_job().dir` gives."
+    if not evidence.submission.output:
+        setting = "baseOutputDirectory in --config" if evidence.submission.service == "vertex" else "--job-dir"
+        fix += f" This job has none: set {setting}."
+    if lost:
+        detail = f"{some(lost)} {'was' if len(lost) == 1 else 'were'} written only to the local disk"
+        yield Finding("output", _status(finished and not uploaded), detail, fix)
+    elif finished and not written and not uploaded and not any(each.status == 403 for each in evidence.requests):
+        yield Finding("output", "warn", "the trainer stored nothing in any bucket", fix)

@@ -1,0 +1,79 @@
+"""Gathers the findings of a run, and says in the end what they come to."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from mlshim._core.secrets import redact
+from mlshim._rehearsal import judge_cloud, judge_code, judge_ending, judge_flags, judge_paths
+from mlshim._rehearsal.evidence import Evidence
+from mlshim.findings import Finding, as_text
+
+PASSED, FAULTY, UNDECIDED = 0, 1, 3
+_ORDER = ("ok", "skip", "warn", "fail")
+_MOST_OBJECTS = 30
+
+
+def judge(evidence: Evidence, before: Sequence[Finding], *, preempted: bool, logs_writer: bool) -> list[Finding]:
+    """`before` holds what was found ahead of the run. The order matters: the first to explain a failure wins."""
+    found = [*before, *judge_flags.findings(evidence), *judge_paths.findings(evidence)]
+    found += judge_cloud.findings(evidence)
+    found += [] if logs_writer else [judge_cloud.without_logs_writer(evidence)]
+    found += judge_cloud.preemption(evidence) if preempted else []
+    found += judge_ending.findings(evidence, tuple(found))
+    reported = "\n".join(finding.detail for finding in found)
+    found += judge_code.unused_left_out(evidence.submission, evidence.stage.code, reported)
+    # What reading the code made a warning, running it may have made a fault.
+    faults = tuple(finding.detail.partition(" (at ")[0] + " (at " for finding in found if not finding)
+    return [each for each in dict.fromkeys(found) if each.status != "warn" or not each.detail.startswith(faults)]
+
+
+def conclude(findings: Sequence[Finding], evidence: Evidence | None, *, colour: bool) -> tuple[str, int]:
+    """The report and the exit status. Without `evidence`, the trainer never started."""
+    blocks = [as_text(sorted(findings, key=lambda finding: _ORDER.index(finding.status)), colour=colour)]
+    if evidence:
+        blocks += filter(None, [_objects(evidence), _with_mlshim_run(evidence)])
+    faults, warnings = (sum(each.status == status for each in findings) for status in ("fail", "warn"))
+    also = f", and {_counted(warnings, 'warning')}" if warnings else ""
+    if faults:
+        verdict, status = f"not ready to submit: {_counted(faults, 'fault')}{also}", FAULTY
+    elif evidence and evidence.last.ending == "finished":
+        verdict, status = f"ready to submit: no fault found{also}", PASSED
+    else:
+        verdict, status = (
+            f"undecided: no fault found{also}, but the rehearsal could not run the job to its end",
+            UNDECIDED,
+        )
+    text = "\n\n".join([*blocks, f"Verdict: {verdict}."])
+    return text.encode(errors="backslashreplace").decode(), status
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _objects(evidence: Evidence) -> str:
+    urls = evidence.stored
+    lines = [f"{len(evidence.buckets.cloud.get(url)):>13,} B  {redact(url)}" for url in urls[:_MOST_OBJECTS]]
+    lines += [f"{'':17}and {len(urls) - _MOST_OBJECTS} more"] * (len(urls) > _MOST_OBJECTS)
+    return "\n".join([f"Objects written: {len(urls) or 'none'}", *lines])
+
+
+def _with_mlshim_run(evidence: Evidence) -> str | None:
+    submission = evidence.submission
+    if not evidence.curable or submission.pools[0].entry[0] != "-m":
+        return None
+    module = shlex.quote(submission.pools[0].entry[1])
+    if submission.service == "ai-platform":
+        change = f"--packages MLSHIM_WHEEL --module-name mlshim -- run -m {module} ARGS"
+    else:
+        packages = (
+            "extra-packages=MLSHIM_WHEEL" if submission.local_package else "--python-package-uris=MLSHIM_WHEEL,..."
+        )
+        change = f"python-module=mlshim {packages} --args=run,-m,{module},ARGS"
+    cured = "\n".join(f"  - {redact(detail)}" for detail in dict.fromkeys(each.detail for each in evidence.curable))
+    return (
+        f"`mlshim run` would fix this with no change to the trainer:\n{cured}\n"
+        f"Submit it on Python 3.10 or later with: {change}"
+    )

@@ -1,0 +1,1 @@
+"""What went wrong, as data and in its forms, and the known causes."""

@@ -1,0 +1,73 @@
+"""Reads the end of a trainer's output: what it said, and the stacks that a crash printed."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from mlshim._reports.report import Report
+
+KEPT = 128 * 1024  # faulthandler prints up to 100 frames of each thread, and what came before them must survive that.
+LOG_FIELD = "mlshim_report"  # Marks a report's log entry, which is a line of output where logs go to stdout.
+
+# Each line is judged alone, since a line of stdout can arrive between any two of stderr.
+_DUMP_START = ("Fatal Python error: ", "Windows fatal exception: ")
+_DUMP_LINE = re.compile(
+    r'(?:Current thread|Thread) 0x|Stack \(most|Extension modules: |  File ".*", line \S+ in |  <no Python|  Garbage-'
+)
+_DUMPED_THREAD = re.compile(r"^(Current thread|Thread) (0x\w+).*:\n((?:  .*\n?)*)", re.MULTILINE)
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_NATIVE_FRAME = re.compile(r"\s+@\s+0x[0-9a-f]+ ")
+
+
+class Output(NamedTuple):
+    said: list[str]
+    """The lines that are not a crash's stacks, which a report shows elsewhere."""
+    dump: str
+    """What faulthandler printed last."""
+    reasons: list[str]
+    """Why it printed, each time: "Aborted", "Segmentation fault" and so on."""
+
+
+def readable(raw: bytes) -> str:
+    """As a terminal would leave it: no colours, and only the last state of a progress bar."""
+    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", raw.decode(errors="replace"))
+    lines = (re.split(r"[\r\b]", line.rstrip("\r\b"))[-1] for line in text.split("\n"))
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "", "\n".join(lines))
+
+
+def split(text: str) -> Output:
+    said: list[str] = []
+    dump: list[str] = []
+    reasons: list[str] = []
+    for line in text.splitlines():
+        if start := next((start for start in _DUMP_START if start in line), None):
+            before, _, reason = line.partition(start)
+            reasons.append(reason)
+            dump.clear()
+            if ": " not in reason:  # Python's own "function: message" is news, and a signal's name is not.
+                line = "" if before.startswith("  File") else before
+        elif reasons and _DUMP_LINE.match(line):
+            dump.append(line)
+            continue
+        if line.strip() and not _NATIVE_FRAME.match(line):
+            said.append(line)
+    return Output(said, "\n".join(dump), reasons)
+
+
+def last_lines(raw: bytes, report: Report) -> list[str]:
+    """The output to show in a report, which has the traceback of an exception already."""
+    said = [line for line in split(readable(raw)).said if f'"{LOG_FIELD}":' not in line]
+    starts = [position for position, line in enumerate(said) if line == "Traceback (most recent call last):"]
+    if not starts or not report.kind.endswith("exception"):
+        return said
+    shown = {said[starts[0]], *report.stacks[0]["text"].splitlines()}
+    return said[: starts[0]] + [line for line in said[starts[0] :] if line not in shown and not line.startswith("  ")]
+
+
+def dumped_threads(dump: str) -> list[tuple[bool, list[tuple[str, int, str]]]]:
+    """From faulthandler's text: whether each thread took the signal, and its frames, outermost first."""
+    return [
+        (kind != "Thread", [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(frames)][::-1])
+        for kind, _, frames in _DUMPED_THREAD.findall(dump)
+    ]

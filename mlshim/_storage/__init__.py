@@ -1,0 +1,1 @@
+"""Talks to the bucket, and keeps nothing on disk."""

@@ -1,0 +1,89 @@
+"""The default back end in a TensorFlow job: gfile carries small objects, and the storage client checks each one."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mlshim._core.threads import Background
+from mlshim._core.urls import Url
+from mlshim._storage import crc
+from mlshim._storage import parts as _parts
+from mlshim._storage.gcs import GcsStore
+from mlshim._storage.gfile import read_up_to, write_all
+from mlshim._storage.retry import silence_limit
+from mlshim._storage.store import SMALL, Snapshot, Source
+from mlshim._storage.uploads import Write
+
+T = TypeVar("T")
+
+_OVERDUE_SECONDS = 10.0
+_REST_SECONDS = 300.0
+
+_resting_until = 0.0
+
+
+def _try_gfile(work: Callable[[], T]) -> T | None:
+    """`work`'s result, or None if it failed or is overdue. The client then redoes it, and has the better error."""
+    global _resting_until
+    task = Background(work, "gfile")
+    if not task.wait(min(_OVERDUE_SECONDS, silence_limit())):
+        _resting_until = time.monotonic() + _REST_SECONDS  # Or every small file would pay this wait.
+        return None
+    with contextlib.suppress(Exception):
+        return task.result()
+    return None
+
+
+class CheckedStore(GcsStore):
+    def __init__(self, tensorflow: Any) -> None:
+        self._gfile = tensorflow.io.gfile
+
+    def read(self, url: Url) -> Snapshot:
+        if time.monotonic() >= _resting_until:
+            entry = self.stat(url)
+            if entry.size < SMALL and not entry.gzipped:
+                data = _try_gfile(lambda: read_up_to(self._gfile.GFile(str(url), "rb"), entry.size))
+                if data is not None and len(data) == entry.size and crc.extend(0, data) == entry.crc:
+                    return Snapshot(url, entry, data)
+        return super().read(url)
+
+    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
+        plain = over is None and len(source) < SMALL and not url.names_folder
+        if plain and time.monotonic() >= _resting_until and _parts.allowed(url):
+            generation = self._write_through_gfile(Write(url, mtime_ns=mtime_ns), Source(b"".join(source)))
+            if generation is not None:
+                return generation
+        return super().write(url, source, over=over, mtime_ns=mtime_ns)
+
+    def _write_through_gfile(self, write: Write, source: Source) -> int | None:
+        # gfile writes to a temporary name. Under the real one, a damaged upload would replace a good object before it
+        # could be checked, and an overdue one, which cannot be cancelled, could land on top of a later write.
+        abandoned = threading.Event()
+        with _parts.temporary(write.url) as parts:
+            (part,) = parts
+
+            def send() -> bool:
+                write_all(self._gfile, part, source)
+                if abandoned.is_set():
+                    _parts.discard([part])
+                return True
+
+            try:
+                if not _try_gfile(send):
+                    return None
+            finally:
+                abandoned.set()
+            try:
+                entry = self.stat(part)
+                if (entry.size, entry.crc) != (len(source), source.crc()):
+                    return None
+                return int(_parts.compose(write, [part])["generation"])
+            except OSError as exc:
+                if exc.errno == errno.ETIMEDOUT:
+                    raise
+                return None

@@ -1,0 +1,202 @@
+"""The connection to Cloud Storage: google-cloud-storage's client, and its failures as built-in errors.
+
+Each method makes one request. Retrying is the caller's job, since only it knows what is safe to repeat.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import http.client
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+import google.auth.exceptions
+import requests
+import urllib3
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.credentials import AnonymousCredentials
+from google.cloud.storage import Client
+from requests.structures import CaseInsensitiveDict
+
+from mlshim._core import credentials, identity, lifecycle, settings
+from mlshim._core.secrets import redact
+from mlshim._core.urls import Url
+from mlshim._storage import errors
+from mlshim._storage.retry import Damaged, Transient, silence_limit
+from mlshim._storage.tls import SharedTlsAdapter
+
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_JOB_LOOKUP_SECONDS = 60.0  # A job does have credentials, but a new machine's metadata server can be slow.
+_BROKEN = (
+    requests.RequestException,
+    urllib3.exceptions.HTTPError,
+    http.client.HTTPException,
+    google.auth.exceptions.TransportError,
+    ConnectionError,
+    TimeoutError,
+)
+# A link is built from these, so a change to one needs a new link.
+_ENVIRONMENT = ("STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS", "https_proxy", "HTTPS_PROXY")
+
+
+def object_path(url: Url) -> str:
+    return f"/b/{url.bucket}/o/{quote(url.name, safe='')}"
+
+
+class Connection:
+    def __init__(self) -> None:
+        emulator = settings.storage_emulator()
+        self._identity: credentials.Identity | None = None
+        self._unsigned_because: str | None = None
+        self._reached = False
+        if emulator is None:
+            try:
+                self._identity = credentials.lookup(
+                    _JOB_LOOKUP_SECONDS if identity.inside_job() else credentials.LOOKUP_SECONDS
+                )
+            except credentials.NoCredentials as exc:
+                self._unsigned_because = str(exc)  # A public bucket needs none, so try all the same.
+        signer = self._identity and self._identity.credentials
+        self._session = credentials.session(signer, timeout=60.0)
+        self._session.mount("https://", SharedTlsAdapter())
+        client = Client(
+            project=None,
+            credentials=signer or AnonymousCredentials(),
+            _http=self._session,
+            client_options={"api_endpoint": emulator} if emulator else None,
+        )
+        # The client's Blob and Bucket classes hide lost replies inside their own retries, and newer ones fetch bucket
+        # metadata on a thread of their own. Its connection does neither.
+        client._bucket_metadata_cache = None
+        self._connection = client._connection
+        self.base = self._connection.get_api_base_url_for_mtls()
+        # requests would otherwise scan the whole environment, and ~/.netrc, for every request.
+        found = self._session.merge_environment_settings(self.base, {}, None, None, None)
+        self._session.proxies, self._session.verify = found["proxies"], found["verify"]
+        self._session.trust_env = False
+        self._session.headers["User-Agent"] = f"mlshim {self._connection.user_agent}"
+
+    def call(self, url: Url, method: str, path: str, query: dict[str, Any] | None = None, body: Any = None) -> Any:
+        """A JSON API request about `url`."""
+        with self.translating(url):
+            try:
+                return self._connection.api_request(
+                    method=method, path=path, query_params=_given(query), data=body, timeout=silence_limit()
+                )
+            except GoogleAPICallError as exc:
+                raise self.refusal(url, exc.response) from None
+            except ValueError:
+                raise Transient("the reply was not JSON") from None
+
+    def send(
+        self, url: Url, method: str, address: str, query: dict[str, Any] | None = None, **options: Any
+    ) -> requests.Response:
+        """A request that carries an object's bytes. The caller judges the status."""
+        with self.translating(url):
+            return self._session.request(
+                method, address, params=_given(query), timeout=silence_limit(), allow_redirects=False, **options
+            )
+
+    def get(self, url: Url, address: str, headers: dict[str, str]) -> requests.Response:
+        """`send` for a download, with its body unread. Skipping the session's general steps halves the CPU time."""
+        request = requests.PreparedRequest()
+        request.method, request.url = "GET", address
+        request.headers = CaseInsensitiveDict({"User-Agent": str(self._session.headers["User-Agent"]), **headers})
+        session: Any = self._session
+        with self.translating(url):
+            if self._identity is not None:
+                renew = functools.partial(session._auth_request, timeout=silence_limit())
+                session.credentials.before_request(renew, "GET", address, request.headers)
+            response = session.get_adapter(address).send(
+                request, stream=True, timeout=silence_limit(), verify=session.verify, proxies=session.proxies
+            )
+        if response.status_code == 401 and self._identity is not None:  # The session renews a token that was revoked.
+            response.close()
+            return self.send(url, "GET", address, headers=headers, stream=True)
+        return response
+
+    @contextlib.contextmanager
+    def translating(self, url: Url) -> Iterator[None]:
+        # `from None` throughout: these exceptions quote the request's address, and an upload's is a credential.
+        try:
+            yield
+        except google.auth.exceptions.RefreshError as exc:
+            if getattr(exc, "retryable", False) or isinstance(exc.__cause__, _BROKEN):
+                raise Transient("the access token could not be renewed") from None
+            raise errors.no_credentials(f"the credentials were refused ({exc.args[0]})", url) from None
+        except _BROKEN as exc:
+            if self._unsigned_because and not self._reached:
+                raise self._unsigned(url) from None
+            if "CERTIFICATE_VERIFY_FAILED" in str(exc):
+                advice = "point REQUESTS_CA_BUNDLE at your proxy's certificate"
+                raise errors.error(errno.EIO, f"The certificate of {self.base} is not trusted: {advice}", url) from None
+            raise Transient(f"{type(exc).__name__} from {redact(self.base)}") from None
+        self._reached = True
+
+    def refusal(self, url: Url, response: requests.Response) -> Exception:
+        status, said = response.status_code, self._message(url, response)
+        lowered = said.lower()
+        if status in _TRANSIENT_STATUSES:
+            return Transient(f"HTTP {status}")
+        if status == 404:
+            return errors.missing_bucket(url) if "bucket does not exist" in lowered else errors.missing(url)
+        if status == 412:
+            return errors.changed(url)
+        if status in (401, 403) and self._unsigned_because:
+            return self._unsigned(url)
+        if status == 401:
+            return errors.no_credentials(f"the credentials were refused ({said})", url)
+        if status == 403 and ("retention" in lowered or " hold" in lowered):
+            return errors.error(errno.EPERM, f"{said.rstrip('.')}: write under a new name", url)
+        if status == 403:
+            return errors.forbidden(url, self._identity.account if self._identity else None, said)
+        if status == 400 and "crc32c" in lowered:
+            return Damaged()
+        if status == 400 and "requester pays" in lowered.replace("-", " "):
+            advice = "set GOOGLE_CLOUD_QUOTA_PROJECT to the project that should pay"
+            return errors.error(errno.EACCES, f"The bucket bills whoever reads it: {advice}", url)
+        return errors.error(errno.EINVAL if status == 400 else errno.EIO, f"HTTP {status} from storage: {said}", url)
+
+    def _message(self, url: Url, response: requests.Response) -> str:
+        with self.translating(url):
+            text = response.text
+        try:
+            return str(response.json()["error"]["message"])
+        except (ValueError, KeyError, TypeError):
+            return " ".join(text.split())[:400]
+
+    def _unsigned(self, url: Url) -> OSError:
+        _reset()  # The user may sign in before the next call.
+        return errors.no_credentials(str(self._unsigned_because), url)
+
+
+def _given(query: dict[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (query or {}).items() if value is not None}
+
+
+_current: tuple[tuple[object, ...], Connection] | None = None
+_lock = threading.RLock()
+
+
+def connect() -> Connection:
+    """This process's link. Ask for it at each request: one kept across a fork would share the parent's sockets."""
+    global _current
+    key = (credentials.assumed(), *map(os.environ.get, _ENVIRONMENT))
+    with _lock:
+        current = _current
+        if current is None or current[0] != key:
+            current = _current = (key, Connection())
+        return current[1]
+
+
+def _reset() -> None:
+    global _current, _lock
+    _current, _lock = None, threading.RLock()
+
+
+lifecycle.after_fork(_reset)

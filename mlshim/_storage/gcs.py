@@ -1,0 +1,179 @@
+"""The back end built on google-cloud-storage."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from mlshim._core.urls import Url
+from mlshim._storage import changes, downloads, errors, objects, parts, uploads
+from mlshim._storage.progress import Progress
+from mlshim._storage.reader import download
+from mlshim._storage.retry import Backoff, Transient
+from mlshim._storage.store import ABSENT, MIB, PARTS, SMALL, Entry, Snapshot, Source
+from mlshim._storage.uploads import Write
+
+_COMPOSE_FROM = 2 * SMALL
+_REWRITE_UP_TO = MIB  # Sending a small object again costs fewer requests than composing onto it.
+
+
+class GcsStore:
+    def stat(self, url: Url) -> Entry:
+        return objects.stat(url)
+
+    def list(self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False) -> Iterator[Entry]:
+        for entry in objects.listing(folder, prefix, recursive=recursive, probe=probe):
+            if folder.name or not entry.name.startswith(PARTS):
+                yield entry
+
+    def read(self, url: Url) -> Snapshot:
+        return downloads.snapshot(url)
+
+    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
+        edited = changes.last_stored(url) if over else None
+        if over and (edited is None or edited.generation != over):
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # The write will say so.
+                edited = self.stat(url)
+        return self._apply(Write(url, over, like=edited and _continued(edited), mtime_ns=mtime_ns), source)
+
+    def append(self, url: Url, source: Source, token: str) -> None:
+        backoff = Backoff(url)
+        while True:
+            try:
+                base = self.stat(url)
+            except FileNotFoundError:
+                base = None
+            try:
+                if base is None:
+                    self._apply(Write(url, ABSENT, token), source)
+                elif len(source) and not uploads.holds(base, token):
+                    self._extend(Write(url, base.generation, token, like=_continued(base)), base, source)
+                return
+            except OSError as exc:
+                if exc.errno != errno.ESTALE:
+                    raise
+            backoff.wait(Transient("other writers kept changing the object"))
+
+    def copy(
+        self,
+        source: Url,
+        target: Url,
+        *,
+        generation: int | None = None,
+        over: int | None = None,
+        keep_time: bool = False,
+    ) -> int:
+        entry = self.stat(source)
+        if generation not in (None, entry.generation):
+            raise errors.changed(source)
+        like = replace(entry, attributes=_without(entry.attributes, "storageClass"))  # The target's bucket decides.
+        write = Write(target, over, like=like, mtime_ns=entry.mtime_ns if keep_time else None)
+        uploads.rewrite(write, source, entry.generation)
+        return entry.generation
+
+    def move(self, source: Url, target: Url, *, over: int | None = None) -> None:
+        if source.root != target.root or not self._move_within_bucket(source, target, over):
+            self.delete(source, generation=self.copy(source, target, over=over, keep_time=True))
+
+    def _move_within_bucket(self, source: Url, target: Url, over: int | None) -> bool:
+        """False where the service will not. An emulator may not know the call, and answer as if nothing were there."""
+        if ours := changes.last_stored(source):
+            try:
+                if objects.move(source, ours, target, over):
+                    return True
+            except TimeoutError:
+                raise
+            except OSError:
+                pass
+        entry = self.stat(source)
+        try:
+            moved = objects.move(source, entry, target, over)
+        except OSError as exc:
+            if exc.errno in (errno.ESTALE, errno.ETIMEDOUT, errno.EPERM):  # The last is a hold, which a copy meets too.
+                raise
+            return False
+        if moved is None:
+            raise errors.changed(source)
+        if moved.mtime_ns != entry.mtime_ns:  # Another client wrote it, and left no time that would move with it.
+            with contextlib.suppress(OSError):  # The rename itself has been done.
+                self._set_time(target, moved, entry.mtime_ns)
+        return True
+
+    def set_time(self, url: Url, mtime_ns: int) -> None:
+        self._set_time(url, self.stat(url), mtime_ns)
+
+    def _set_time(self, url: Url, entry: Entry, mtime_ns: int) -> None:
+        try:
+            try:
+                objects.set_time(url, entry.generation, mtime_ns)
+            except PermissionError:  # An account may be able to replace an object, and not to update it.
+                uploads.rewrite(Write(url, entry.generation, like=entry, mtime_ns=mtime_ns), url, entry.generation)
+        except OSError as exc:
+            if not objects.is_gone(exc):  # Otherwise a later write has brought its own time.
+                raise
+
+    def delete(self, url: Url, *, generation: int | None = None) -> None:
+        if generation is not None:
+            return objects.delete(url, generation=generation)
+        live = objects.live_generation(url)
+        if live == ABSENT:
+            raise errors.missing(url)
+        try:
+            objects.delete(url, generation=live)
+        except OSError as exc:
+            if exc.errno != errno.ESTALE:  # Otherwise it was replaced since we looked, and the new one is not ours.
+                raise
+
+    def _apply(self, write: Write, source: Source) -> int:
+        try:
+            return self._send(write, source)
+        except uploads.SourceChanged:  # As a live array does. A disk would take each byte as it found it.
+            with tempfile.TemporaryFile() as still:
+                still.writelines(source)
+                still.flush()
+                return self._send(write, Source(still.fileno()))
+
+    def _send(self, write: Write, source: Source) -> int:
+        with Progress("Uploading", write.url, len(source)) as progress:
+            if len(source) >= _COMPOSE_FROM and parts.allowed(write.url):
+                try:
+                    return int(parts.upload(write, source, progress.add)["generation"])
+                except OSError as exc:
+                    if exc.errno == errno.ESTALE or isinstance(exc, TimeoutError):
+                        raise
+                    parts.forbid(write.url)  # One stream may be allowed; if not, its error names the real object.
+            resource = uploads.upload(write, source, progress.add)
+        parts.learn(write.url, resource)
+        return int(resource["generation"])
+
+    def _extend(self, write: Write, base: Entry, source: Source) -> None:
+        url = write.url
+        try:
+            if base.size > _REWRITE_UP_TO and not base.gzipped and parts.allowed(url):
+                with parts.temporary(url) as (part,):
+                    uploads.upload(Write(part), source)
+                    try:
+                        parts.compose(write, [part], onto_end=True)
+                        return
+                    except OSError as exc:
+                        if exc.errno != errno.EINVAL:  # Compose refuses an object of another storage class.
+                            raise
+            with tempfile.TemporaryFile(buffering=0) as whole:
+                download(downloads.snapshot(url), whole)
+                with open(whole.fileno(), "ab", closefd=False) as end:
+                    end.writelines(source)
+                self._apply(write, Source(whole.fileno()))
+        except FileNotFoundError:
+            raise errors.changed(url) from None
+
+
+def _continued(entry: Entry) -> Entry:
+    """What an edit or an append keeps of an object. A gzip-encoded one was read unzipped, and is stored so."""
+    return replace(entry, attributes=_without(entry.attributes, "contentEncoding")) if entry.gzipped else entry
+
+
+def _without(attributes: Mapping[str, str], left_out: str) -> dict[str, str]:
+    return {key: value for key, value in attributes.items() if key != left_out}

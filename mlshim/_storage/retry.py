@@ -1,0 +1,89 @@
+"""Retrying transient faults inside a deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from mlshim._core import settings
+from mlshim._core.urls import Url
+from mlshim._storage import errors
+
+T = TypeVar("T")
+
+_MAX_DAMAGED = 4
+_local = threading.local()
+_jitter = random.SystemRandom()  # Not the shared generator: a retry must not change a seeded trainer's results.
+
+
+class Transient(Exception):
+    """A fault that the next try may not meet. Its text is safe to show."""
+
+
+class Damaged(Transient):
+    """A checksum did not match."""
+
+
+@contextlib.contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """Make this thread's requests give up after `seconds`, progress or not."""
+    before = getattr(_local, "end", None)
+    _local.end = time.monotonic() + seconds
+    try:
+        yield
+    finally:
+        _local.end = before
+
+
+def _time_left() -> float:
+    end = getattr(_local, "end", None)
+    return float("inf") if end is None else end - time.monotonic()
+
+
+def silence_limit() -> float:
+    """How long one request may stay silent, so that a stall leaves time for other tries."""
+    return max(0.05, min(settings.storage_deadline() / 3, 60.0, _time_left()))
+
+
+class Backoff:
+    """The back-off of one operation. Progress renews the deadline, so a long transfer is not cut short."""
+
+    def __init__(self, url: Url) -> None:
+        self._url = url
+        self._damaged = 0
+        self.progress()
+
+    def progress(self) -> None:
+        self._since = time.monotonic()
+        self._delay = 0.05
+
+    def wait(self, fault: Transient) -> None:
+        """Sleep before the next try, or raise."""
+        self._damaged += isinstance(fault, Damaged)
+        if self._damaged >= _MAX_DAMAGED:
+            raise errors.corrupted(self._url) from None
+        spent = time.monotonic() - self._since
+        left = min(settings.storage_deadline() - spent, _time_left())
+        if left <= 0:
+            raise overdue(self._url, spent, str(fault)) from None
+        time.sleep(min(left, _jitter.uniform(self._delay / 2, self._delay)))
+        self._delay = min(self._delay * 2, 8.0)
+
+
+def overdue(url: Url, seconds: float, cause: str) -> OSError:
+    advice = "check the network, or raise MLSHIM_STORAGE_DEADLINE"
+    return errors.error(errno.ETIMEDOUT, f"Gave up on storage after {seconds:.0f} s ({cause}): {advice}", url)
+
+
+def retry(url: Url, attempt: Callable[[], T]) -> T:
+    backoff = Backoff(url)
+    while True:
+        try:
+            return attempt()
+        except Transient as fault:
+            backoff.wait(fault)

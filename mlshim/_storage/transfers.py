@@ -1,0 +1,201 @@
+"""Copying whole files and trees between local disks and buckets, in any direction."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
+
+from mlshim._core import notices
+from mlshim._core.threads import run_all
+from mlshim._core.urls import Url
+from mlshim._storage import errors
+from mlshim._storage.backends import store_for
+from mlshim._storage.folders import snapshot_of
+from mlshim._storage.reader import Reader, download
+from mlshim._storage.store import ABSENT, BATCH, PIECE, SMALL, Entry, Snapshot, Source, new_token
+
+Place = Url | str
+"""A remote or a local path."""
+
+_LARGE_AT_ONCE = 2  # Each already uses many connections.
+
+
+def child(folder: Place, name: str) -> Place:
+    if isinstance(folder, Url):
+        return folder.child(name)
+    if any(part in ("", ".", "..") or os.sep in part for part in name.rstrip("/").split("/")) and name:
+        why = f"The object name {name!r} would not stay a file inside this folder: rename it, or copy it by itself"
+        raise errors.error(errno.EINVAL, why, folder)
+    return os.path.join(folder, name)
+
+
+def copy_file(
+    source: Place,
+    target: Place,
+    *,
+    batch: bool = False,
+    over: int | None = None,
+    keep_time: bool = False,
+    listed: Entry | None = None,
+) -> int | None:
+    """The target appears whole or not at all. Returns the generation that was read from a remote source.
+
+    `listed` is what a listing said of the source, which may save asking for its time.
+    """
+    if isinstance(source, str):
+        if isinstance(target, str):
+            shutil.copyfile(source, target)
+        else:
+            mtime_ns = os.stat(source).st_mtime_ns if keep_time else None
+            with _as_regular_file(source) as fd:
+                store_for(target, batch=batch).write(target, Source(fd), over=over, mtime_ns=mtime_ns)
+        return None
+    store = store_for(source, batch=batch)
+    if isinstance(target, Url) and source.is_gs and target.is_gs:
+        return store.copy(source, target, over=over, keep_time=keep_time)
+    snapshot = snapshot_of(store, source)
+    if keep_time and (listed is None or listed.generation != snapshot.entry.generation):
+        listed = store.stat(source)
+    mtime_ns = listed.mtime_ns if listed and keep_time else None
+    if isinstance(target, Url):
+        with tempfile.TemporaryFile(buffering=0) as local:
+            download(snapshot, local)
+            store_for(target, batch=batch).write(target, Source(local.fileno()), over=over, mtime_ns=mtime_ns)
+    else:
+        _download_to(snapshot, target, mtime_ns)
+    return snapshot.entry.generation
+
+
+def _download_to(snapshot: Snapshot, target: str, mtime_ns: int | None) -> None:
+    if os.path.exists(target) and not os.path.isfile(target):  # A pipe or a device must be written to, not replaced.
+        with open(target, "wb") as out, Reader(snapshot, target) as reader:
+            shutil.copyfileobj(reader, out, PIECE)
+        return
+    real = os.path.realpath(target)
+    partial = os.path.join(os.path.dirname(real), f".mlshim-{new_token()}")
+    try:
+        with open(partial, "xb", buffering=0) as local:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(real, partial)
+            download(snapshot, local)
+        if mtime_ns is not None:
+            os.utime(partial, ns=(mtime_ns, mtime_ns))
+        os.replace(partial, real)
+    except BaseException as exc:
+        with contextlib.suppress(OSError):
+            os.remove(partial)
+        if isinstance(exc, OSError) and exc.filename == partial:
+            raise OSError(exc.errno, exc.strerror, target) from None
+        raise
+
+
+@contextlib.contextmanager
+def _as_regular_file(path: str) -> Iterator[int]:
+    with open(path, "rb") as file:
+        details = os.fstat(file.fileno())
+        if stat.S_ISREG(details.st_mode) and details.st_size:
+            yield file.fileno()
+            return
+        with tempfile.TemporaryFile() as copy:  # Pipes and /proc files do not know their size.
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            yield copy.fileno()
+
+
+def tree(folder: Place, *, moving: bool = False) -> list[Entry]:
+    """Every file under a folder, and its folders as far as they exist by themselves.
+
+    Links are followed, as a copy follows them. A move would keep them, so for one they must stay inside the folder.
+    """
+    if isinstance(folder, Url):
+        return list(store_for(folder, batch=True).list(folder.as_folder(), recursive=True))
+
+    def fail(exc: OSError) -> None:
+        raise exc
+
+    entries = []
+    for top, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        prefix = "" if top == folder else os.path.relpath(top, folder).replace(os.sep, "/") + "/"
+        entries.append(Entry(prefix))
+        for name in (*folders, *files) if moving else ():
+            require_no_link_out(os.path.join(top, name), folder)
+        for name in files:
+            if os.path.isfile(path := os.path.join(top, name)):
+                entries.append(Entry(prefix + name, os.path.getsize(path)))
+            elif os.path.exists(path):
+                raise errors.error(errno.ENOTSUP, "A bucket holds only plain files: remove this one first", path)
+            else:
+                notices.warn(f"leaving out {path}, a link to nothing")
+    return entries
+
+
+def require_no_link_out(path: str, folder: str | None = None) -> None:
+    """Refuse to move a link into a bucket, unless what it leads to is in the folder that moves with it."""
+    if not os.path.islink(path):
+        return
+    real, beside = (os.path.join(os.path.realpath(each), "") for each in (path, os.path.dirname(path)))
+    inside = folder is not None and real.startswith(os.path.join(os.path.realpath(folder), ""))
+    if not inside or not os.path.exists(path) or beside.startswith(real):
+        why = f"A bucket cannot hold this link to {os.readlink(path)}, so nothing was moved"
+        raise errors.error(errno.ENOTSUP, f"{why}: remove it, or use shutil.copy or copytree, which follow links", path)
+
+
+def copy_entries(
+    source: Place, target: Place, entries: list[Entry], *, keep_times: bool = True
+) -> dict[str, int | None]:
+    """Copy these entries of `tree(source)`. Returns what `copy_file` did, by name."""
+    targets = {entry.name: child(target, entry.name) for entry in entries}
+    batch = sum(not entry.is_folder for entry in entries) > 1
+    if isinstance(target, str):
+        for folder in {target, *(os.path.dirname(str(path)) for path in targets.values())}:
+            os.makedirs(folder, exist_ok=True)
+    else:
+        parents = {entry.name[: entry.name.rstrip("/").rfind("/") + 1] for entry in entries if entry.name}
+        empty = [target.child(entry.name) for entry in entries if entry.is_folder and entry.name not in parents]
+        run_all(make_marker, empty, BATCH)
+
+    def copy(entry: Entry) -> tuple[str, int | None]:
+        origin = source.child(entry.name) if isinstance(source, Url) else os.path.join(source, entry.name)
+        return entry.name, copy_file(origin, targets[entry.name], batch=batch, keep_time=keep_times, listed=entry)
+
+    files = [entry for entry in entries if not entry.is_folder]
+    copied = run_all(copy, [entry for entry in files if entry.size < SMALL // 4], BATCH)
+    # Each of these is held in memory.
+    copied += run_all(copy, [entry for entry in files if SMALL // 4 <= entry.size < SMALL], 8)
+    copied += run_all(copy, [entry for entry in files if entry.size >= SMALL], _LARGE_AT_ONCE)
+    return dict(copied)
+
+
+def make_marker(folder: Url) -> None:
+    """An empty object named `folder/` is what lets an empty folder exist."""
+    if folder.name:
+        try:
+            store_for(folder, batch=True).write(folder, Source(b""), over=ABSENT)
+        except OSError as exc:
+            if exc.errno != errno.ESTALE:  # Another worker made it first.
+                raise
+
+
+def delete_entries(folder: Url, generations: Mapping[str, int | None]) -> None:
+    """Delete these names under a folder: files first, then markers from the deepest up.
+
+    An object that has another generation than the one given was written later, and stays.
+    """
+    store = store_for(folder, batch=True)
+
+    def delete(name: str) -> None:
+        if folder.child(name).name:
+            try:
+                store.delete(folder.child(name), generation=generations[name] or None)
+            except OSError as exc:
+                if exc.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
+
+    markers = sorted((name for name in generations if Entry(name).is_folder), reverse=True)
+    run_all(delete, generations.keys() - set(markers), BATCH)
+    run_all(delete, markers, BATCH if folder.is_gs else 1)

@@ -1,0 +1,103 @@
+"""The parent's verdict on a trainer that has ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from typing import Any
+
+import mlshim
+from mlshim import job
+from mlshim._core import memory as _memory
+from mlshim._core.parent_link import ParentLink
+from mlshim._reports import causes, statuses
+from mlshim._reports import output as _output
+from mlshim._reports.report import Report
+from mlshim._watch import stacks
+
+# A line that looks like a cause but was printed long before the end did not end the trainer.
+_LINES_OF_EVIDENCE = 15
+_PACKAGE = os.path.dirname(mlshim.__file__) + os.sep
+
+
+def judge(status: int, last_words: Report | None, text: str, link: ParentLink, memory: _memory.Memory) -> Report | None:
+    """The one report of this ending, or None if it was not a bad one. `last_words` is the trainer's own, if any."""
+    output = _output.split(text)
+    if last_words is not None:
+        report = last_words
+        if status != report.status:
+            report.notes.append("After that, while it was shutting down, the process ended with the status below.")
+    elif status in (0, -signal.SIGINT) or (status == -signal.SIGTERM and job.current_job().role == "ps"):
+        return None  # Ctrl-C needs no explaining, and every healthy job ends by stopping its parameter servers.
+    elif status > 0:
+        report = _exited(status, output, link)
+    else:
+        report = _signalled(-status, output, link.heard("watchdog"), memory)
+    if report.kind != "out-of-memory" and (kills := memory.kills()):
+        report.notes.append(f"Since the start, the kernel has killed {kills} of this container's processes for memory.")
+    report.status = status
+    return report
+
+
+def _exited(status: int, output: _output.Output, link: ParentLink) -> Report:
+    report = Report("exit", f"The trainer exited with status {status}")
+    if link.heard("goodbye") is not None:
+        report.cause, report.fix = "it called sys.exit", "Its last output should say why."
+    else:
+        report.cause = "it skipped Python's clean-up, by os._exit or a library's call to exit()"
+        report.fix = "Its last output should say why. If not, search the trainer and its libraries for that status."
+        report.stacks = last_seen(link.heard("watchdog"))
+    causes.add_to(report, "\n".join(output.said[-_LINES_OF_EVIDENCE:]))
+    return report
+
+
+def _signalled(number: int, output: _output.Output, heard: dict[str, Any] | None, memory: _memory.Memory) -> Report:
+    name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
+    report = Report("signal", f"The trainer was killed by {name}", *statuses.signal_meaning(name))
+    # Only a fatal signal makes faulthandler print; any other dump in the output is a worker's.
+    if name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE"):
+        report.stacks = dumped(_output.dumped_threads(output.dump), fatal=True)
+        causes.add_to(report, "\n".join(output.said[-_LINES_OF_EVIDENCE:]), fatal_signal=True)
+    if name == "SIGSEGV" and not report.stacks and output.reasons[-2:] == ["Aborted", "Segmentation fault"]:
+        report.notes.append("It began as SIGABRT. Python crashed again while printing the stack of a running thread.")
+    report.stacks = report.stacks or last_seen(heard)
+    if name == "SIGTERM":
+        report.kind, report.summary = "preempted", "Stopped by SIGTERM"
+    elif name == "SIGKILL" and memory.just_killed():
+        limit = f" at the container's limit of {_memory.size(memory.limit)}" if memory.limit else ""
+        report.kind, report.summary = "out-of-memory", "The trainer ran out of memory"
+        report.cause, report.fix = f"the kernel killed it (SIGKILL){limit}", statuses.LESS_MEMORY
+        report.notes.append("The evidence: the container's oom_kill count rose as the trainer died.")
+    elif name == "SIGKILL":
+        report.notes.append("Nothing that mlshim can read shows the kernel killing it for memory.")
+    return report
+
+
+def overdue(stacks: list[dict[str, str]]) -> Report:
+    return Report(
+        "preempted",
+        "Stopped by SIGTERM",
+        "the on_preemption callbacks did not finish in time, so the parent killed the trainer",
+        "A native call that holds the GIL keeps them from running. Save checkpoints at intervals as well.",
+        status=-signal.SIGTERM,
+        stacks=stacks,
+    )
+
+
+def dumped(threads: list[tuple[bool, list[stacks.Place]]], *, fatal: bool) -> list[dict[str, str]]:
+    """Stacks from faulthandler, which gives no names and lists the main thread last. mlshim's own are left out."""
+    titles: dict[str, str] = {}
+    for position, (current, stack) in sorted(enumerate(reversed(threads)), key=lambda each: not (fatal and each[1][0])):
+        first_own = next((file for file, _, _ in stack if not file.endswith("threading.py")), "")
+        if (fatal and current) or position == 0 or not first_own.startswith(_PACKAGE):
+            title = "Main thread" if position == 0 else "Another thread"
+            titles.setdefault(stacks.as_text(stack), f"{title}, which got the signal" if fatal and current else title)
+    return [{"title": title, "text": text} for text, title in titles.items() if text]
+
+
+def last_seen(heard: dict[str, Any] | None) -> list[dict[str, str]]:
+    """The main thread's stack at the watchdog's last look."""
+    if not heard or not (text := stacks.as_text(heard.get("stack", []))):
+        return []
+    return [{"title": f"Main thread, as last seen {time.monotonic() - heard['time']:.1f} s before", "text": text}]

@@ -1,0 +1,116 @@
+"""Gets the parent's reports and a dead trainer's leftovers delivered, by a child that lives only as long as that takes.
+
+Google's clients would cost the parent some 60 MB for the whole job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+
+from mlshim._core import identity, notices, threads
+from mlshim._core.parent_link import ParentLink
+from mlshim._core.secrets import redact
+from mlshim._reports import publish
+from mlshim._reports import report as _report
+from mlshim._supervisor import interpreter
+
+# Recovering a large file may take long, and every request inside the child has a deadline of its own.
+_SECONDS = 900.0
+# Named as the command is, or the child would take itself for the trainer.
+_START = "sys.argv[0] = 'mlshim'; from mlshim._supervisor.delivery import deliver; deliver()"
+
+
+class Delivery:
+    def __init__(self, link: ParentLink, job_dir: str | None) -> None:
+        self._link, self._job_dir = link, job_dir
+        self._scratch = os.path.dirname(link.folder)
+        self._last: threads.Background[None] | None = None
+        self._final: str | None = None
+
+    def send_report(self, report: _report.Report) -> None:
+        if report.outcome == "ended":
+            self._final = _report.as_json(report)  # It travels with the leftovers.
+        else:
+            self._send(report=_report.as_json(report))
+
+    def send_warning(self, text: str) -> None:
+        if identity.inside_job():
+            self._send(warning=text)
+
+    def finish(self) -> None:
+        """Deliver what is left, and remove the scratch folder unless it holds something that could not be."""
+        shutil.rmtree(self._link.folder, ignore_errors=True)
+        leftovers = os.path.isdir(self._scratch) and bool(os.listdir(self._scratch))
+        if self._final or leftovers:
+            self._send(report=self._final, scratch=self._scratch if leftovers else None)
+        if self._last is not None:
+            self._last.result()
+        with contextlib.suppress(OSError):
+            os.rmdir(self._scratch)
+        if os.path.isdir(self._scratch):
+            notices.say(f"mlshim: files that could not be delivered are kept in {self._scratch}\n")
+
+    def _send(self, **errand: str | None) -> None:
+        if self._job_dir or errand.get("scratch") or identity.inside_job():
+            earlier = self._last
+            self._last = threads.Background(lambda: self._run(errand, earlier))
+
+    def _run(self, errand: dict[str, str | None], earlier: threads.Background[None] | None) -> None:
+        if earlier is not None:
+            earlier.wait()  # A later report replaces an earlier one of its name, so their order matters.
+        command = [*interpreter.python_running(_START), *([f"--job-dir={self._job_dir}"] if self._job_dir else [])]
+        try:
+            subprocess.run(command, input=json.dumps(errand).encode(), timeout=_SECONDS)
+        except (OSError, subprocess.TimeoutExpired) as exc:
+            notices.say(f"mlshim: delivery did not finish: {type(exc).__name__}\n")
+
+
+def deliver() -> None:
+    """The child. The machine may be about to go, so the smallest and most wanted thing goes first."""
+    errand = json.load(sys.stdin)
+    report = _report.from_json(errand["report"]) if errand.get("report") else None
+    if report:
+        publish.store(report, identity.own_dir(), publish.SECONDS)
+    _try("log the report", lambda: _log(report, errand.get("warning")))
+    if scratch := errand.get("scratch"):
+        _try("deliver the last logs", lambda: _drain(scratch))
+        _try("publish the flushed files", lambda: _recover(scratch))
+
+
+def _try(what: str, step: Callable[[], None]) -> None:
+    try:
+        step()
+    except Exception as exc:
+        notices.say(redact(f"mlshim: could not {what}: {type(exc).__name__}: {exc}\n"))
+
+
+def _log(report: _report.Report | None, warning: str | None) -> None:
+    if identity.inside_job() and (warning or (report and report.outcome != "recovered")):
+        from mlshim._logs import delivery
+        from mlshim._logs import handler as _handler
+
+        handler = _handler.StackdriverHandler()
+        if report:
+            publish.log(report)
+        if warning:
+            delivery.submit("WARNING", f"mlshim: {warning}", {})
+        del handler  # `submit` holds it only weakly. What it has journalled is delivered at exit.
+
+
+def _drain(scratch: str) -> None:
+    from mlshim._logs import delivery
+
+    delivery.drain(scratch, publish.SECONDS)
+
+
+def _recover(scratch: str) -> None:
+    from mlshim._mirror import recovery
+
+    for url in recovery.recover(scratch):
+        notices.say(f"mlshim: published what the trainer had flushed to {url}\n")

@@ -1,0 +1,148 @@
+"""The parent's life while its trainer runs: signals, memory, hangs that hold the GIL, and the last report."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+
+from mlshim._core import identity, memory, notices, proc, secrets, threads
+from mlshim._core.parent_link import ParentLink
+from mlshim._reports import output, publish
+from mlshim._reports import report as _report
+from mlshim._reports.report import Report
+from mlshim._supervisor import deaths
+from mlshim._supervisor.delivery import Delivery
+from mlshim._supervisor.frozen import FrozenWatch
+from mlshim._supervisor.signals import Signals
+from mlshim._supervisor.tee import Tee
+
+_PAUSE = 0.25
+
+
+class Supervisor:
+    def __init__(
+        self, trainer: subprocess.Popen[bytes], command: Sequence[str], link: ParentLink, tee: Tee, signals: Signals
+    ) -> None:
+        self._trainer, self._link, self._tee, self._signals = trainer, link, tee, signals
+        secrets.learn(command)
+        self._delivery = Delivery(link, identity.job_dir(command))
+        self._memory = memory.Memory()
+        self._frozen = FrozenWatch(trainer.pid, link)
+        self._last_words: Report | None = None
+        self._explained: int | None = None  # A status whose report has gone out already.
+        self._imposed: int | None = None  # The status to end with, where the SIGKILL was ours.
+        self._kill_at: float | None = None
+        self._peak: int | None = None
+        self._faults: set[str] = set()
+
+    def run(self) -> int:
+        looked = time.monotonic()
+        while (status := self._reap()) is None:
+            if number := self._signals.wait(_PAUSE):
+                self._forward(number)
+            if time.monotonic() - looked >= _PAUSE:
+                looked = time.monotonic()
+                for duty in (self._enforce_deadline, self._pass_reports_on, self._watch_memory, self._watch_frozen):
+                    self._guarded(duty)
+        ended_at = time.time()
+        self._signals.release(signal.SIGINT)  # A new Ctrl-C stops the wait for delivery.
+        self._tee.close(2.0)
+        final = status if self._imposed is None else self._imposed
+        self._guarded(self._pass_reports_on)
+        self._guarded(lambda: self._report_ending(final, ended_at))
+        self._guarded(self._delivery.finish)
+        # A slow reader, such as a pager, is owed the rest. One that stopped reading may be why the job was ended.
+        if final != -signal.SIGTERM and (self._last_words is None or self._last_words.kind != "hang"):
+            self._signals.release(signal.SIGTERM)
+            self._tee.close(None)
+        return final
+
+    def _guarded(self, duty: Callable[[], None]) -> None:
+        """The trainer dies with its parent, so no fault of ours may end this process."""
+        try:
+            duty()
+        except Exception as exc:
+            if (fault := f"mlshim: the parent failed at part of its work: {exc!r}\n") not in self._faults:
+                self._faults.add(fault)
+                notices.say(fault)
+
+    def _reap(self) -> int | None:
+        if not hasattr(os, "wait4"):
+            return self._trainer.poll()
+        # PID 1 inherits every orphan in its container, and each would stay a zombie until it is waited for.
+        wanted = -1 if os.getpid() == 1 else self._trainer.pid
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.wait4(wanted, os.WNOHANG))[0]:
+                if ended[0] == self._trainer.pid:
+                    self._trainer.returncode = os.waitstatus_to_exitcode(ended[1])
+                    self._peak = memory.peak(ended[2].ru_maxrss)
+                    break
+        return self._trainer.returncode
+
+    def _forward(self, number: int) -> None:
+        if number == getattr(signal, "SIGWINCH", None):
+            self._tee.resize()
+        os.kill(self._trainer.pid, number)  # Not `send_signal`, which might reap the trainer behind our back.
+        if number == signal.SIGTERM and self._kill_at is None and (asked := self._link.heard("preemption")):
+            self._kill_at = time.monotonic() + asked["seconds"] + 1
+
+    def _enforce_deadline(self) -> None:
+        if self._kill_at is not None and self._imposed is None and time.monotonic() >= self._kill_at:
+            self._pass_reports_on()
+            self._last_words = self._last_words or deaths.overdue(self._frozen.stacks())
+            self._kill(-signal.SIGTERM)
+
+    def _kill(self, status: int) -> None:
+        self._imposed = status
+        proc.kill_descendants(self._trainer.pid)
+        os.kill(self._trainer.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def _pass_reports_on(self) -> None:
+        self._link.take_secrets()
+        for text in self._link.take_reports():
+            self._take(_report.from_json(text))
+
+    def _take(self, report: Report) -> None:
+        if report.kind == "hang" and self._last_words is not None:  # It is stuck on its way out.
+            self._publish(_report.before_the_end(self._last_words))
+            self._explained, self._last_words = self._last_words.status, None
+        if report.outcome == "ended":
+            self._last_words = self._last_words or report  # Kept until the status and all the output are known.
+        else:
+            self._publish(report)
+            if report.kind == "exception":
+                self._explained = report.status
+
+    def _watch_memory(self) -> None:
+        if warning := self._memory.warning():
+            threads.Background(lambda: notices.say(f"mlshim: {warning}\n")).wait(1.0)
+            self._delivery.send_warning(warning)
+
+    def _watch_frozen(self) -> None:
+        if self._imposed is None and (report := self._frozen.look()):
+            self._take(report)
+            if report.outcome == "ended":
+                self._kill(1)
+
+    def _report_ending(self, status: int, ended_at: float) -> None:
+        if self._last_words is None and status == self._explained:
+            return
+        report = deaths.judge(status, self._last_words, output.readable(self._tee.tail()), self._link, self._memory)
+        if report is not None:
+            report.time = min(report.time, ended_at)
+            self._publish(report)
+
+    def _publish(self, report: Report) -> None:
+        report.output = report.output or output.last_lines(self._tee.tail(), report)
+        if self._peak is None and (kibibytes := proc.status_number(f"/proc/{self._trainer.pid}", "VmHWM")):
+            report.peak_memory = kibibytes * 1024
+        report.peak_memory = self._peak or report.peak_memory
+        report.versions = report.versions or _report.versions()
+        self._link.take_secrets()
+        ready = _report.cleaned(report)
+        threads.Background(lambda: publish.show(ready)).wait(2.0)  # A blocked stderr may be the very cause of a hang.
+        self._delivery.send_report(ready)

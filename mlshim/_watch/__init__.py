@@ -1,0 +1,1 @@
+"""Notices trouble inside a trainer: crashes, hangs and preemption."""

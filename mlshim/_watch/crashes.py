@@ -1,0 +1,92 @@
+"""Reports of the endings that a process can see for itself."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import traceback
+
+from mlshim._core import lifecycle, threads
+from mlshim._reports import causes
+from mlshim._reports import report as _report
+from mlshim._reports.publish import publish
+from mlshim._reports.report import Report
+from mlshim._watch import stacks
+
+ABORT_SECONDS = 60.0
+_MOST_THREAD_REPORTS = 3
+
+_reported_uncaught = False
+_thread_failures: set[tuple[object, ...]] = set()
+_reporting = threading.Lock()
+
+
+def _describe(kind: str, error: BaseException, where: str = "") -> Report:
+    described = traceback.TracebackException.from_exception(error)
+    del described.stack[: stacks.launcher_depth(frame.filename for frame in described.stack)]
+    text = "".join(described.format())
+    try:
+        message = error.msg if isinstance(error, SyntaxError) else str(error).strip()
+    except Exception:
+        message = "(its __str__ failed)"
+    # Keras and TensorFlow put a page of context in a message; the traceback below has all of it.
+    summary = f"{type(error).__name__}{where}" + (f": {message.splitlines()[0]}" if message else "")
+    shown = text.removeprefix("Traceback (most recent call last):\n").rstrip()
+    report = Report(kind, summary, stacks=[{"title": "Traceback", "text": shown}])
+    # An error that was merely being handled, such as a failed optional import, is not the cause.
+    causes.add_to(report, text.rpartition("During handling of the above exception")[2])
+    return report
+
+
+def report_uncaught(error: BaseException, *, still_running: bool = False) -> None:
+    global _reported_uncaught
+    with _reporting:
+        if not _reported_uncaught and not isinstance(error, KeyboardInterrupt):
+            _reported_uncaught = True
+            report = _describe("exception", error)
+            report.status = 1
+            if still_running:
+                report = _report.before_the_end(report)
+            publish(report)
+
+
+def report_thread(error: BaseException, thread: threading.Thread | None) -> None:
+    place = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)][-1:]
+    failure = (type(error), *place)
+    with _reporting:
+        # A pool of threads that all fail alike is one fault.
+        if failure in _thread_failures or len(_thread_failures) >= _MOST_THREAD_REPORTS:
+            return
+        _thread_failures.add(failure)
+        report = _describe("thread-exception", error, f" in thread {thread.name!r}" if thread else " in a thread")
+        report.name += f".thread-{len(_thread_failures)}"
+        report.outcome = "running"
+        report.notes.append("Only that thread ended. Whatever waits for it may now hang.")
+        publish(report)
+
+
+def wait_for_reports() -> None:
+    """A daemon thread's report would be cut off by the exit."""
+    if _reporting.acquire(timeout=ABORT_SECONDS):
+        _reporting.release()
+
+
+def finish_within(seconds: float, how: lifecycle.Ending, report: Report | None) -> None:
+    """Run the steps of an ending that the main thread takes no part in. It may hold locks that they need."""
+    published = threading.Event()
+
+    def publish_once(_: object = None) -> None:
+        if report is not None and not published.is_set():
+            published.set()
+            publish(report, seconds / 4)
+
+    def finish() -> None:
+        lifecycle.on_ending(lifecycle.Phase.REPORT, publish_once)
+        lifecycle.finish(how)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+
+    threads.Background(finish, "ending").wait(seconds * 3 / 4)
+    publish_once()  # An earlier step was stuck.

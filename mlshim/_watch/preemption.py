@@ -1,0 +1,240 @@
+"""Runs the trainer's callbacks on SIGTERM, even while its main thread is inside native code.
+
+A Python signal handler runs only when the main thread returns to Python, which a blocked `Session.run` never does.
+But the C half of the handler at once writes the signal's number to the wake-up socket, and a thread can wait for that.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import TypeVar
+
+from mlshim import job
+from mlshim._core import lifecycle, notices, parent_link, settings, threads
+from mlshim._core.secrets import redact
+from mlshim._reports import statuses
+from mlshim._reports.report import Report
+from mlshim._watch import arm, crashes, hangs, hold, stacks
+
+F = TypeVar("F", bound=Callable[[], object])
+
+_FLUSH_SECONDS = 6.0
+_listener: _Listener | None = None
+
+
+def on_preemption(callback: F) -> F:
+    """Call `callback()` when the job gets SIGTERM; then flush files and logs, and end by that signal.
+
+    Callbacks run in the order given, in a thread of their own, and share MLSHIM_PREEMPTION_DEADLINE (20 seconds).
+    The main thread stands still meanwhile, except while a callback waits for it. A SIGTERM handler of the trainer's own
+    has the rest of that time. Returns `callback`, so it works as a decorator.
+    """
+    global _listener
+    if not callable(callback):
+        raise TypeError(
+            f"on_preemption takes a function to call later, not {type(callback).__name__}: leave out the ()"
+        )
+    if _listener is None:
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("call on_preemption from the main thread: no other can install a signal handler")
+        _listener = _Listener()
+    _listener.callbacks.append(callback)
+    return callback
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self.callbacks: list[Callable[[], object]] = []
+        self._signalled = False
+        self._handled = False  # Whether SIGTERM reached our handler, which a later one may have replaced.
+        self._trainers_turn = threading.Lock()  # Released after the callbacks. Whoever takes it calls that handler.
+        self._trainers_turn.acquire()
+        self._trainer_may_exit = False
+        self._trainer_is_exiting = False
+        self._hold = hold.Hold(self._serve)
+        self._reader, self._writer = socket.socketpair()
+        self._reader.settimeout(None)
+        self._writer.setblocking(False)
+        self._set_wakeup_fd = signal.set_wakeup_fd
+        self._previous_fd = self._claim_wakeups()
+        signal.set_wakeup_fd = self._share_wakeups
+        self._previous = signal.signal(signal.SIGTERM, self._handle)
+        threads.start_thread(self._listen, "preemption")
+        atexit.register(self._hold_exit)
+        if parent := parent_link.to_parent():
+            parent.tell("preemption", seconds=settings.preemption_deadline() + _FLUSH_SECONDS)
+
+    def _claim_wakeups(self) -> int:
+        return self._set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+
+    def _share_wakeups(self, fd: int, /, *, warn_on_full_buffer: bool = True) -> int:
+        """An event loop that took both the socket and SIGTERM from us would keep the callbacks from ever running."""
+        displaced = self._set_wakeup_fd(fd, warn_on_full_buffer=warn_on_full_buffer)  # Python's own checks.
+        if self is not _listener:
+            return displaced
+        self._claim_wakeups()
+        previous, self._previous_fd = self._previous_fd, fd
+        return previous
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._handled = True
+        if not self._signalled:
+            self._signalled = True
+            self._writer.send(bytes([number]))  # Native code may have displaced the wake-up socket.
+        self._serve(number, frame)
+
+    def _serve(self, number: int, frame: FrameType | None) -> None:
+        if self._signalled:
+            self._hold.stand_still()
+            if self._handled and self._trainers_turn.acquire(blocking=False):
+                self._call_previous(frame)
+
+    def _call_previous(self, frame: FrameType | None) -> None:
+        if callable(self._previous):
+            self._previous(signal.SIGTERM, frame)
+
+    def _hold_exit(self) -> None:
+        """A trainer whose loop was stopped by its callback must not exit with 0: the service would call that done."""
+        self._trainer_is_exiting = True
+        while self is _listener and self._signalled and not self._trainer_may_exit:
+            time.sleep(0.1)
+
+    def _listen(self) -> None:
+        while signal.SIGTERM not in (numbers := self._reader.recv(64)):
+            if not numbers:
+                return  # The interpreter is shutting down.
+            self._pass_on(numbers)
+        self._signalled = True
+        try:
+            self._respond()
+        finally:
+            _die()
+
+    def _pass_on(self, numbers: bytes) -> None:
+        """To an event loop, which learns of its signals by the socket that ours displaced."""
+        if self._previous_fd >= 0:
+            with contextlib.suppress(OSError):
+                os.write(self._previous_fd, numbers)
+
+    def _respond(self) -> None:
+        allowed = settings.preemption_deadline()
+        deadline = time.monotonic() + allowed
+        report = Report("preempted", "Stopped by SIGTERM", statuses.signal_meaning("SIGTERM")[0])
+        report.status, report.stacks = -signal.SIGTERM, stacks.every_thread()
+        for stack in report.stacks:  # The main thread may be in our handler already.
+            stack["text"] = stack["text"].partition(f'\nFile "{__file__}"')[0]
+        has_handler = callable(self._previous) or signal.getsignal(signal.SIGTERM) != self._handle
+        if not self._hold.run(lambda: self._run_callbacks(report), allowed):
+            report.notes.append(f"The on_preemption callbacks were cut off after {hangs.duration(allowed)}.")
+            report.fix = "Make them save less, or raise MLSHIM_PREEMPTION_DEADLINE if the service allows more time."
+        elif not report.notes:
+            report.notes.append("The on_preemption callbacks finished.")
+        if has_handler:
+            self._leave_to_trainer(max(deadline, time.monotonic() + 0.5))
+            report.notes.append("The trainer's own SIGTERM handler had its turn, and did not end the process.")
+        # Held for longer, the main thread might keep a lock from the flush. Let go now, it might begin another save.
+        threads.start_thread(lambda: self._release_after(_FLUSH_SECONDS / 4), "preemption")
+        # Every healthy job ends by stopping its parameter servers.
+        wanted = arm.is_armed() and job.current_job().role != "ps"
+        left = max(deadline - time.monotonic(), 0.0) + _FLUSH_SECONDS
+        crashes.finish_within(left, lifecycle.Ending("preempted"), report if wanted else None)
+
+    def _release_after(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self._hold.release()
+
+    def _run_callbacks(self, report: Report) -> None:
+        for callback in self.callbacks:
+            try:
+                callback()
+            except SystemExit:
+                continue  # A habit from signal handlers. The process is ending anyway.
+            except BaseException as exc:
+                report.notes.append(f"An on_preemption callback raised {type(exc).__name__}.")
+                report.stacks.insert(0, {"title": "The callback's failure", "text": traceback.format_exc()})
+                notices.warn(redact(f"an on_preemption callback failed: {type(exc).__name__}: {exc}"))
+
+    def _leave_to_trainer(self, deadline: float) -> None:
+        """Its own handler may only set a flag for the loop, so it has until the deadline to end the process."""
+        is_ours = signal.getsignal(signal.SIGTERM) == self._handle
+        # Where a callback has ended the loop before that handler had a say, the status is not the handler's choice.
+        is_over = is_ours and not threading.main_thread().is_alive()
+        self._trainer_may_exit = not is_over
+        if not is_over:
+            self._trainers_turn.release()
+        self._pass_on(bytes([signal.SIGTERM]))
+        self._hold.release()
+        if not is_over:
+            time.sleep(min(1.0, (deadline - time.monotonic()) / 2))
+        # The handler expects the main thread, but that one may be stuck in native code.
+        if is_ours and (is_over or self._trainers_turn.acquire(blocking=False)):
+            frame = next(stacks.frames(threading.main_thread()), None)
+            handler = threads.Background(lambda: self._call_previous(frame), "callback")
+            try:
+                if handler.wait(deadline - time.monotonic()):
+                    handler.result()
+            except BaseException:
+                return  # It meant to end the process, which it cannot do from there.
+        while time.monotonic() < deadline and not (is_over and self._trainer_is_exiting):
+            time.sleep(0.05)
+        self._trainer_may_exit = False
+
+    def undo(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
+        if signal.set_wakeup_fd == self._share_wakeups:
+            signal.set_wakeup_fd = self._set_wakeup_fd
+        if (current := self._set_wakeup_fd(-1)) != self._writer.fileno():
+            self._set_wakeup_fd(current)
+        self._hold.undo()
+        self._reader.close()
+        self._writer.close()
+
+
+def _die() -> None:
+    try:
+        if os.name == "posix":
+            import ctypes
+
+            ctypes.CDLL(None).signal(signal.SIGTERM, None)  # SIG_DFL. Python lets only the main thread do this.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        os._exit(128 + signal.SIGTERM)  # PID 1 is immune to its own signals.
+
+
+# A worker that is terminated in the instant after its fork would write to the socket that it shares with the trainer,
+# and so preempt the trainer. SIGTERM is therefore held back until the worker has let go of it.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.held = _listener is not None and signal.SIGTERM not in signal.pthread_sigmask(
+        signal.SIG_BLOCK, [signal.SIGTERM]
+    )
+
+
+def _after_fork() -> None:
+    if getattr(_forking, "held", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _after_fork_in_child() -> None:
+    global _listener
+    if _listener is not None:
+        _listener.undo()
+        _listener = None
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

@@ -1,0 +1,132 @@
+"""What this process's threads are doing, read by a Python thread, which unlike a signal cannot crash a busy job."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+import mlshim
+from mlshim._core import threads
+
+Place = tuple[str, int, str]  # File, line, function.
+
+_LAUNCHER = os.path.join(os.path.dirname(mlshim.__file__), "_supervisor", "child.py")
+_SESSION = os.path.join("tensorflow", "python", "client", "session.py")
+_SERVER = os.path.join("tensorflow", "python", "training", "server_lib.py")
+_FUTURES = os.path.join("concurrent", "futures", "")
+_MOST_FETCHES = 20
+
+
+def frames(thread: threading.Thread) -> Iterator[FrameType]:
+    """Innermost first."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def places(thread: threading.Thread) -> list[Place]:
+    """Outermost first."""
+    return [(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in frames(thread)][::-1]
+
+
+def launcher_depth(files: Iterable[str]) -> int:
+    """How many outermost frames belong to `mlshim run` or `python -m`, and not to the trainer."""
+    names = list(files)
+    depth = max((position + 1 for position, name in enumerate(names) if name == _LAUNCHER), default=0)
+    while depth < len(names) and names[depth].endswith(("<frozen runpy>", f"{os.sep}runpy.py")):
+        depth += 1
+    return depth
+
+
+def as_text(stack: list[Place]) -> str:
+    lines = []
+    for file, line, function in stack[launcher_depth(place[0] for place in stack) :]:
+        lines.append(f'File "{file}", line {line}, in {function}')
+        if source := linecache.getline(file, line).strip():
+            lines.append(f"  {source}")
+    return "\n".join(lines)
+
+
+def innermost_own(thread: threading.Thread) -> str:
+    """Where it is, as "in f (file.py:3)", skipping the standard library's wrappers around a wait."""
+    library = os.path.dirname(os.__file__)
+    stack = places(thread) or [("?", 0, "?")]
+    own = [place for place in stack if "-packages" in place[0] or not place[0].startswith((library, "<frozen"))]
+    file, line, function = (own or stack)[-1]
+    return f"in {function} ({os.path.basename(file)}:{line})"
+
+
+def every_thread() -> list[dict[str, str]]:
+    """The main thread first. Threads at the same place, as in a pool, share one stack."""
+    names: dict[str, list[str]] = {}
+    for thread in threading.enumerate():
+        if not threads.is_side_work(thread) and (text := as_text(places(thread))):
+            names.setdefault(text, []).append(thread.name)
+    return [
+        {"title": f"{'Thread' if len(group) == 1 else f'{len(group)} threads:'} {', '.join(group)}", "text": text}
+        for text, group in names.items()
+    ]
+
+
+def _within(thread: threading.Thread, file: str, *functions: str) -> FrameType | None:
+    return next(
+        (
+            each
+            for each in frames(thread)
+            if each.f_code.co_name in functions and each.f_code.co_filename.endswith(file)
+        ),
+        None,
+    )
+
+
+def fetches() -> list[str]:
+    """The names of what is being fetched, by every thread that is inside `Session.run`."""
+    names: list[str] = []
+    for thread in threading.enumerate():
+        # The last two are what `make_callable` returns, and skip `run`.
+        if frame := _within(thread, _SESSION, "run", "_single_operation_run", "_single_tensor_run"):
+            names.extend(_names(frame.f_locals.get("fetches")) or ["a callable's fetches"])
+    names = list(dict.fromkeys(names))
+    return names if len(names) <= _MOST_FETCHES else [*names[:_MOST_FETCHES], f"{len(names) - _MOST_FETCHES} more"]
+
+
+def _names(fetch: object) -> list[str]:
+    if isinstance(fetch, dict):
+        fetch = list(fetch.values())
+    if isinstance(fetch, list | tuple):
+        return [name for each in fetch for name in _names(each)]
+    if fetch is None:
+        return []
+    return [fetch if isinstance(fetch, str) else str(getattr(fetch, "name", type(fetch).__name__))]
+
+
+def is_serving() -> bool:
+    """Whether the main thread is in `tf.distribute.Server.join`, where an idle worker waits for ever by design."""
+    return _within(threading.main_thread(), _SERVER, "join") is not None
+
+
+def left_over() -> list[threading.Thread]:
+    """The threads that keep the process alive after its main thread has finished."""
+    main = threading.main_thread()
+    if _within(main, threading.__file__, "_shutdown") is None:
+        return []
+    return [thread for thread in threading.enumerate() if thread is not main and not thread.daemon]
+
+
+def awaited(first: threading.Thread) -> list[threading.Thread]:
+    """That thread, and those that it is plainly waiting for."""
+    found = [first]
+    for thread in found:
+        if _within(thread, f"{_FUTURES}_base.py", "result", "exception", "wait", "as_completed", "__exit__"):
+            others = [other for other in threading.enumerate() if _within(other, f"{_FUTURES}thread.py", "run")]
+        elif frame := _within(thread, threading.__file__, "join"):
+            others = [frame.f_locals["self"]]
+        else:
+            continue
+        found.extend(other for other in others if other not in found)
+    return found

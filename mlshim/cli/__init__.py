@@ -1,1 +1,0 @@
-"""Internal: the `mlshim` command, one module per subcommand."""

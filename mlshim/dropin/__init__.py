@@ -1,1 +1,0 @@
-"""Internal: `os`, `shutil`, `pathlib` and library calls as they behave on `gs://` paths. The patches route here."""

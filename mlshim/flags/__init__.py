@@ -1,1 +1,0 @@
-"""Internal: command-line parsing that tolerates what the service adds."""

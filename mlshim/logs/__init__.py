@@ -1,1 +1,0 @@
-"""Internal: the log journal, its shipper, the handler and the permission self-test."""

@@ -1,1 +1,0 @@
-"""Internal: what `install()` replaces, one module per patched library."""

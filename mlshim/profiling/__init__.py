@@ -1,1 +1,0 @@
-"""Internal: finding and probing CUPTI, and trace options that depend on the verdict."""
