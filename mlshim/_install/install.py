@@ -6,21 +6,17 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from importlib import import_module
 
 from mlshim._core import notices, settings, spawning
-from mlshim._install.table import Table
+from mlshim._install import libraries, parsers, profilers, stdlib
+from mlshim._install.table import Row, Table
 
-# For each part, the modules of this package whose PATCHES it applies. They load with install(), so each must leave
-# its heavy imports until a patch is used.
-_MODULES: dict[str, tuple[str, ...]] = {
-    "files": (
-        *("os", "shutil", "pathlib", "tempfile", "sqlite3"),
-        *("numpy", "pandas", "pillow", "opencv", "joblib", "h5py", "keras", "torch"),
-    ),
-    "flags": ("argparse", "absl", "click"),
-    "profiling": ("tensorflow_profiling",),
-    "workers": ("workers",),
+# The rows' modules load with install(), so each leaves its heavy imports until a patch is used.
+ROWS: dict[str, tuple[Row, ...]] = {
+    "files": (*stdlib.FILES, *libraries.FILES),
+    "flags": parsers.FLAGS,
+    "profiling": profilers.PROFILING,
+    "workers": stdlib.WORKERS,
 }
 
 _Stop = Callable[[], object] | None
@@ -44,7 +40,7 @@ def install(
     if in_job:
         starts.update({"reports": _arm} if reports else {"silence": _disarm})
         starts.update({"logs": _set_up_logging} if logs else {})
-    starts.update({part: functools.partial(_patch, part) for part in _MODULES if keywords.get(part, True)})
+    starts.update({part: functools.partial(_patch, part) for part in ROWS if keywords.get(part, True)})
     spawning.repeat("install", **keywords)
     _run_only(starts)
     if in_job:
@@ -82,7 +78,7 @@ def _inside_job() -> bool:
 
 
 def _patch(part: str) -> _Stop:
-    table = Table(row for name in _MODULES[part] for row in import_module(f"mlshim._install.rows_{name}").PATCHES)
+    table = Table(ROWS[part])
     table.apply()
     return table.undo
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from mlshim._core.lexical import PREFIX, is_gs
@@ -19,8 +18,9 @@ Factory = Callable[[Function], Function]
 
 @functools.cache
 def load(target: str) -> Function:
-    module, _, name = f"mlshim.{target}".rpartition(".")
-    return getattr(import_module(module), name)
+    import pkgutil  # Not needed until a bucket is.
+
+    return pkgutil.resolve_name(":".join(f"mlshim.{target}".rsplit(".", 1)))
 
 
 def _routed(original: Function, remote: Function, name: str, position: int) -> Function:

@@ -102,7 +102,7 @@ def _checked_server(original: Callable[..., Any]) -> Callable[..., Any]:
     return start_server
 
 
-PATCHES = (
+PROFILING = (
     Patch(_SESSION, "BaseSession._call_tf_sessionrun", _checked_step),
     Patch(_SESSION, "BaseSession._make_callable_from_options", _checked_callable),
     Patch(_PROFILER, "ProfilerSession", _checked_profiler),
