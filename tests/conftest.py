@@ -1,8 +1,10 @@
 """Fixtures for every test. `local_cloud` comes from mlshim's own pytest plug-in, as it does for users."""
 
+import atexit
 import importlib.util
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -21,12 +23,18 @@ for name in list(os.environ):
 for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "STORAGE_EMULATOR_HOST"):
     os.environ.pop(name, None)
 
-# No test may reach another host: metadata look-ups are off, and the developer's own login is out of sight.
+# No test may reach another host. Without credentials mlshim would still ask Google for a public bucket, as a job does
+# for its job dir when it starts. So the proxy and the metadata server are a port that we hold and never listen on,
+# until a local cloud sets its own, and the developer's login is out of sight.
+_refusing = socket.socket()
+_refusing.bind(("127.0.0.1", 0))
+atexit.register(_refusing.close)
+NOWHERE = f"127.0.0.1:{_refusing.getsockname()[1]}"
 os.environ.update(
+    **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), f"http://{NOWHERE}"),
+    **dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1,localhost,::1"),
+    **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), NOWHERE),
     NO_GCE_CHECK="true",
-    GCE_METADATA_HOST="127.0.0.1:9",
-    GCE_METADATA_ROOT="127.0.0.1:9",
-    GCE_METADATA_IP="127.0.0.1:9",
     CLOUDSDK_CONFIG=os.path.join(os.devnull, "gcloud"),
     TF_CPP_MIN_LOG_LEVEL="2",
 )

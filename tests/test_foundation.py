@@ -123,3 +123,20 @@ def test_a_silent_metadata_server_cannot_hold_the_credential_look_up(run_python)
         env = {name: address for name in os.environ if name.startswith("GCE_METADATA_")}
         done = run_python(source, env={**env, "NO_GCE_CHECK": None, "no_proxy": "127.0.0.1"})
     assert "within 0.5 s" in done.stdout, done.stderr
+
+
+def test_a_job_without_a_local_cloud_connects_only_to_the_port_that_the_suite_holds(run_python):
+    source = """
+        import os, sys
+
+        def stop_at_the_first_look_up(event, args):  # Before it is made, so a failure here sends nothing either.
+            if event == "socket.getaddrinfo":
+                print(f"http://{args[0]}:{args[1]}", flush=True)
+                os._exit(0)
+
+        sys.addaudithook(stop_at_the_first_look_up)
+        import mlshim
+        mlshim.fs.exists("gs://b/f")
+    """
+    done = run_python(source, "--job-dir", "gs://b/job", env={"CLOUD_ML_JOB_ID": "my_job"})
+    assert done.stdout.split() == [os.environ["https_proxy"]], done.stderr

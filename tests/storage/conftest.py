@@ -10,6 +10,7 @@ import mlshim
 
 TF = pytest.mark.tensorflow
 SERVER_VARIABLES = ("STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG")
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
 def choose(backend, monkeypatch):
@@ -25,7 +26,7 @@ def root(request, monkeypatch, outside_env):
     if not bucket:
         yield f"{request.getfixturevalue('bucket')}/{uuid.uuid4().hex}"
         return
-    for name in SERVER_VARIABLES:
+    for name in SERVER_VARIABLES + PROXY_VARIABLES:
         monkeypatch.setenv(name, outside_env[name]) if name in outside_env else monkeypatch.delenv(name, raising=False)
     folder = f"{bucket.rstrip('/')}/mlshim-test-{uuid.uuid4().hex}"
     yield folder
