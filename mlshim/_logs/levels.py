@@ -95,7 +95,7 @@ def trainer_is_logging() -> bool:
     while frame is not None and _is_front_end(module := frame.f_globals.get("__name__") or ""):
         frame = frame.f_back
     if frame is None:
-        return False
+        return True  # Python itself made the call, as for `atexit.register(logging.info, ...)`.
     if module in ("__main__", "__mp_main__"):
         return True
     main = getattr(sys.modules.get("__main__"), "__package__", None) or ""
