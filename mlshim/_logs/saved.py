@@ -82,7 +82,10 @@ def read(path: str) -> list[dict[str, Any]]:
         for line in file:
             try:
                 entry = json.loads(line)
-                entries[entry["insertId"]] = {**entry, "message": entry["jsonPayload"]["message"]}
+                if (version := entry["version"]) == VERSION:
+                    entries[entry["insertId"]] = {**entry, "message": entry["jsonPayload"]["message"]}
             except (ValueError, KeyError, TypeError):
                 continue  # The writer died in the middle of this line.
+            if version != VERSION:
+                raise ValueError(f"it has version {version!r}, and this mlshim reads {VERSION}: upgrade mlshim")
     return list(entries.values())

@@ -129,9 +129,11 @@ def from_json(text: str | bytes) -> Report:
     if not isinstance(fields, dict) or "version" not in fields:
         raise ValueError("it is not an mlshim report")
     if fields["version"] != VERSION:
-        raise ValueError(f"it has version {fields['version']!r}, which needs another version of mlshim")
+        raise ValueError(f"it has version {fields['version']!r}, and this mlshim reads {VERSION}: upgrade mlshim")
+    # A field that is newer than the report takes its default. But these three defaults would describe the reader.
+    present = {"time", "task", "name", *fields}
     try:
-        report = Report(**{each.name: fields[each.name] for each in dataclasses.fields(Report)})
+        report = Report(**{each.name: fields[each.name] for each in dataclasses.fields(Report) if each.name in present})
         as_text(report)
     except (KeyError, TypeError, AttributeError, OverflowError) as exc:
         raise ValueError(f"it is damaged ({type(exc).__name__}: {exc})") from exc

@@ -50,6 +50,26 @@ def test_a_saved_log_is_shown_whole(explained):
     assert "WARNING größe: 3 × 4" in explained
 
 
+def test_a_missing_field_takes_its_default_and_a_later_version_is_named(tmp_path):
+    (path,) = SAMPLES.glob("job/mlshim/worker-replica-2.*.report.json")
+    whole = json.loads(path.read_bytes())
+    least = {name: whole[name] for name in ("version", "kind", "summary", "time", "task", "name")}
+    files = {
+        path.name: {**least, "field_of_a_later_release": 1},
+        "timeless.report.json": {name: value for name, value in least.items() if name != "time"},
+        "later.report.json": {"version": 99},
+        "later.log.jsonl": {"version": 99},
+    }
+    (tmp_path / "mlshim").mkdir()
+    for name, fields in files.items():
+        (tmp_path / "mlshim" / name).write_text(json.dumps(fields) + "\n")
+    shown = explain(tmp_path)
+    assert "mlshim: The trainer exited with status 4\n" in shown and "2026-12-30 01:21:40 UTC" in shown
+    assert "timeless.report.json: it is damaged" in shown
+    for name in ("later.report.json", "later.log.jsonl"):
+        assert f"{name}: it has version 99, and this mlshim reads 1: upgrade mlshim" in shown
+
+
 def test_a_local_clouds_root_opens_whole(tmp_path):
     with LocalCloud(root=shutil.copytree(SAMPLES / "cloud", tmp_path / "root")) as cloud, requests.Session() as session:
         session.trust_env = False
