@@ -12,26 +12,33 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Threads whose work says nothing about the trainer's progress. That holds for whatever the first kind starts too, but
-# the second kind starts the trainer's callbacks and transfers.
-_OWN_WORK = ("watchdog", "report", "logs", "self-test", "save")
-_DISPATCH = ("preemption", "ending", "files")
 _REMEMBER_SECONDS = 60.0  # Not for ever, since the system gives an ID out again.
 
 _ended: deque[tuple[float, int]] = deque(maxlen=256)
 
 
+class Role(Enum):
+    """Whose work a thread does. Only the trainer's counts as progress or as waiting, and shows among the stacks."""
+
+    TRAINER = auto()
+    """What the trainer asked for, and waits for."""
+    SIDE = auto()
+    """mlshim's own. So is that of every thread that such a one starts."""
+    DISPATCH = auto()
+    """mlshim's own, but the threads that it starts run the trainer's callbacks and transfers."""
+
+
 class _Thread(threading.Thread):
-    def __init__(self, target: Callable[[], object], name: str) -> None:
+    def __init__(self, target: Callable[[], object], name: str, role: Role) -> None:
         super().__init__(target=target, name=f"mlshim-{name}", daemon=True)
         starter = threading.current_thread()
-        self.own_work: bool = name in _OWN_WORK or (isinstance(starter, _Thread) and starter.own_work)
-        self.dispatches = name in _DISPATCH
+        self.role: Role = Role.SIDE if isinstance(starter, _Thread) and starter.role is Role.SIDE else role
 
     def run(self) -> None:
         try:
@@ -43,7 +50,7 @@ class _Thread(threading.Thread):
 
 def is_side_work(thread: threading.Thread) -> bool:
     """Whether it works for mlshim, and not for the trainer."""
-    return isinstance(thread, _Thread) and (thread.own_work or thread.dispatches)
+    return isinstance(thread, _Thread) and thread.role is not Role.TRAINER
 
 
 def side_work_ids() -> set[int]:
@@ -52,12 +59,12 @@ def side_work_ids() -> set[int]:
     return running | {each for when, each in _ended.copy() if time.monotonic() - when < _REMEMBER_SECONDS}
 
 
-def start_thread(target: Callable[[], object], name: str) -> bool:
+def start_thread(target: Callable[[], object], name: str, role: Role = Role.TRAINER) -> bool:
     """Start a daemon thread. False where none can start, as at exit on Python 3.12."""
     if sys.is_finalizing():  # Here `start` would wait for ever on a thread that never runs.
         return False
     try:
-        _Thread(target, name).start()
+        _Thread(target, name, role).start()
     except RuntimeError:
         return False
     return True
@@ -66,11 +73,11 @@ def start_thread(target: Callable[[], object], name: str) -> bool:
 class Background(Generic[R]):
     """One call, started in the background. Where no thread is running it, `result` does."""
 
-    def __init__(self, call: Callable[[], R], name: str = "task") -> None:
+    def __init__(self, call: Callable[[], R], name: str = "task", role: Role = Role.TRAINER) -> None:
         self._call = call
         self._done = threading.Event()
         self._error: BaseException | None = None
-        self._runner = os.getpid() if start_thread(self._run, name) else None
+        self._runner = os.getpid() if start_thread(self._run, name, role) else None
 
     def _run(self) -> None:
         try:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from mlshim._core.threads import start_thread
+from mlshim._core.threads import Role, start_thread
 from mlshim._logs import background, streams
 from mlshim._logs.journal import Cursor, Journal, Segment
 from mlshim._logs.saved import SavedLog
@@ -48,7 +48,7 @@ class Fallback:
         self._stopped = False
 
     def start(self) -> bool:
-        return start_thread(self._run, "logs")
+        return start_thread(self._run, "logs", Role.SIDE)
 
     def stop(self) -> None:
         """End the thread. What is left is for the caller to print and save."""

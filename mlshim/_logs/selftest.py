@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from mlshim._core import lifecycle
-from mlshim._core.threads import Background, start_thread
+from mlshim._core.threads import Background, Role, start_thread
 from mlshim._logs import background, entries, streams, verdicts
 from mlshim._logs import target as _target
 from mlshim._logs.saved import SavedLog
@@ -59,7 +59,7 @@ def check_logging() -> Finding:
     transport = Transport(_own_log(target))
     began = background.clock()
     # On a thread, since neither a name look-up nor a reply that trickles in obeys a socket's timeout.
-    task = Background(lambda: _attempt(transport), "self-test")
+    task = Background(lambda: _attempt(transport), "self-test", Role.SIDE)
     if not task.wait(_SECONDS):
         return verdicts.still_loading() if background.clock() - began < _SECONDS / 2 else _too_slow(transport)
     finding = task.result()
@@ -84,7 +84,7 @@ class SelfTest:
         self._saved = SavedLog(target, "self-test" if not _started else f"self-test{len(_started) + 1}")
         self._publishing = threading.Lock()
         self._done = threading.Event()
-        self._threaded = start_thread(self._run, "self-test")
+        self._threaded = start_thread(self._run, "self-test", Role.SIDE)
 
     def _run(self) -> None:
         background.give_way()

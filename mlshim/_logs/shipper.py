@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any
 
-from mlshim._core.threads import start_thread
+from mlshim._core.threads import Role, start_thread
 from mlshim._logs import background, entries, journal, selftest, streams
 from mlshim._logs.fallback import Fallback
 from mlshim._logs.journal import Cursor, Journal, Segment
@@ -49,7 +49,7 @@ class Shipper:
         self._tell_evicted_at = 0.0
 
     def start(self) -> None:
-        self.threaded = self._fallback.start() and start_thread(self._run, "logs")
+        self.threaded = self._fallback.start() and start_thread(self._run, "logs", Role.SIDE)
 
     def hurry(self, seconds: float) -> None:
         """Somebody will wait this long: try now, and again soon."""

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 
 from mlshim._core import lifecycle
-from mlshim._core.threads import start_thread
 
 
 def _call_and_tidy(call: Callable[[], None]) -> None:
@@ -39,35 +38,15 @@ def before_termination(call: Callable[[], None]) -> None:
     is_daemon = sys.modules["multiprocessing.process"].current_process().daemon
     if not is_daemon or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         return
-    reading, writing = os.pipe()
-    os.set_blocking(writing, False)
+    from mlshim._core import sigterm  # A laptop is spared the import of socket.
 
-    def wait() -> None:
-        # A Python handler would not run while the worker is stuck in native code, and terminate() would hang.
-        while os.read(reading, 1)[0] != signal.SIGTERM or signal.getsignal(signal.SIGTERM) is not _leave_to_thread:
-            pass
-        try:
-            _call_and_tidy(call)
-        finally:
-            os._exit(128 + signal.SIGTERM)
+    def respond() -> None:
+        if signal.getsignal(signal.SIGTERM) is sigterm.only_wake:
+            try:
+                _call_and_tidy(call)
+            finally:
+                os._exit(128 + signal.SIGTERM)
 
-    other = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-    if other == -1 and start_thread(wait, "terminate"):
-        signal.signal(signal.SIGTERM, _leave_to_thread)
-    else:
-        signal.set_wakeup_fd(other)
-        os.close(reading)
-        os.close(writing)
-
-
-def _leave_to_thread(*_: object) -> None:
-    """Having a handler at all is what makes Python report the signal on the wake-up descriptor."""
-
-
-def _reset() -> None:
-    if signal.getsignal(signal.SIGTERM) is _leave_to_thread:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)
-
-
-lifecycle.after_fork(_reset)
+    # In a handler, this would not run while the worker is stuck in native code, and terminate() would hang.
+    if sigterm.listen(respond):
+        signal.signal(signal.SIGTERM, sigterm.only_wake)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from mlshim._core import lifecycle, notices
-from mlshim._core.threads import start_thread
+from mlshim._core.threads import Role, start_thread
 from mlshim._mirror import unwinding
 from mlshim._mirror.draft import Draft
 from mlshim._storage import errors
@@ -213,7 +213,7 @@ def settle(*, only_due: bool = False) -> None:
 
 
 def _start_clock() -> None:
-    if _clock_running.acquire(blocking=False) and not start_thread(_run_clock, "files"):
+    if _clock_running.acquire(blocking=False) and not start_thread(_run_clock, "files", Role.DISPATCH):
         _clock_running.release()
 
 

@@ -74,9 +74,9 @@ def publish(report: Report, seconds: float = SECONDS) -> None:
         report.output = output.last_lines(_redirected_output(), report)
         ready = _report.cleaned(report)
         deadline = time.monotonic() + seconds
-        threads.Background(lambda: show(ready), "report").wait(seconds / 8)
-        threads.Background(lambda: log(ready), "report").wait(seconds / 8)
-        threads.Background(lambda: store(ready, identity.own_dir(), seconds * 3 / 4), "report").wait(
+        threads.Background(lambda: show(ready), "report", threads.Role.SIDE).wait(seconds / 8)
+        threads.Background(lambda: log(ready), "report", threads.Role.SIDE).wait(seconds / 8)
+        threads.Background(lambda: store(ready, identity.own_dir(), seconds * 3 / 4), "report", threads.Role.SIDE).wait(
             deadline - time.monotonic()
         )
     except Exception as exc:

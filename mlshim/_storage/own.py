@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from mlshim._core.threads import Background
+from mlshim._core.threads import Background, Role
 from mlshim._core.urls import Url, is_remote, parse
 from mlshim._storage import retry
 from mlshim._storage.backends import client_store, store_for
@@ -38,7 +38,7 @@ def _bounded(url: Url, work: Callable[[Store, Url], object], seconds: float) -> 
         with retry.within(seconds):
             work(client_store() if url.is_gs else store_for(url), url)
 
-    task = Background(run, "save")
+    task = Background(run, "save", Role.SIDE)
     if not task.wait(seconds):
         raise retry.overdue(url, seconds, "no answer")
     task.result()

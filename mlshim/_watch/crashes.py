@@ -88,5 +88,5 @@ def finish_within(seconds: float, how: lifecycle.Ending, report: Report | None) 
             with contextlib.suppress(Exception):
                 stream.flush()
 
-    threads.Background(finish, "ending").wait(seconds * 3 / 4)
+    threads.Background(finish, "ending", threads.Role.DISPATCH).wait(seconds * 3 / 4)
     publish_once()  # An earlier step was stuck.

@@ -1,16 +1,9 @@
-"""Runs the trainer's callbacks on SIGTERM, even while its main thread is inside native code.
-
-A Python signal handler runs only when the main thread returns to Python, which a blocked `Session.run` never does.
-But the C half of the handler at once writes the signal's number to the wake-up socket, and a thread can wait for that.
-"""
+"""Runs the trainer's callbacks on SIGTERM, even while its main thread is inside native code."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
-import os
 import signal
-import socket
 import threading
 import time
 import traceback
@@ -19,7 +12,7 @@ from types import FrameType
 from typing import TypeVar
 
 from mlshim import job
-from mlshim._core import lifecycle, notices, parent_link, settings, threads
+from mlshim._core import lifecycle, notices, parent_link, settings, sigterm, threads
 from mlshim._core.secrets import redact
 from mlshim._reports import statuses
 from mlshim._reports.report import Report
@@ -28,7 +21,7 @@ from mlshim._watch import arm, crashes, hangs, hold, stacks
 F = TypeVar("F", bound=Callable[[], object])
 
 _FLUSH_SECONDS = 6.0
-_listener: _Listener | None = None
+_preemption: _Preemption | None = None
 
 
 def on_preemption(callback: F) -> F:
@@ -38,20 +31,20 @@ def on_preemption(callback: F) -> F:
     The main thread stands still meanwhile, except while a callback waits for it. A SIGTERM handler of the trainer's own
     has the rest of that time. Returns `callback`, so it works as a decorator.
     """
-    global _listener
+    global _preemption
     if not callable(callback):
         raise TypeError(
             f"on_preemption takes a function to call later, not {type(callback).__name__}: leave out the ()"
         )
-    if _listener is None:
+    if _preemption is None:
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("call on_preemption from the main thread: no other can install a signal handler")
-        _listener = _Listener()
-    _listener.callbacks.append(callback)
+        _preemption = _Preemption()
+    _preemption.callbacks.append(callback)
     return callback
 
 
-class _Listener:
+class _Preemption:
     def __init__(self) -> None:
         self.callbacks: list[Callable[[], object]] = []
         self._signalled = False
@@ -61,35 +54,19 @@ class _Listener:
         self._trainer_may_exit = False
         self._trainer_is_exiting = False
         self._hold = hold.Hold(self._serve)
-        self._reader, self._writer = socket.socketpair()
-        self._reader.settimeout(None)
-        self._writer.setblocking(False)
-        self._set_wakeup_fd = signal.set_wakeup_fd
-        self._previous_fd = self._claim_wakeups()
-        signal.set_wakeup_fd = self._share_wakeups
+        sigterm.listen(self._respond_and_end)
         self._previous = signal.signal(signal.SIGTERM, self._handle)
-        threads.start_thread(self._listen, "preemption")
+        if self._previous is sigterm.only_wake:
+            self._previous = signal.SIG_DFL
         atexit.register(self._hold_exit)
         if parent := parent_link.to_parent():
             parent.tell("preemption", seconds=settings.preemption_deadline() + _FLUSH_SECONDS)
-
-    def _claim_wakeups(self) -> int:
-        return self._set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
-
-    def _share_wakeups(self, fd: int, /, *, warn_on_full_buffer: bool = True) -> int:
-        """An event loop that took both the socket and SIGTERM from us would keep the callbacks from ever running."""
-        displaced = self._set_wakeup_fd(fd, warn_on_full_buffer=warn_on_full_buffer)  # Python's own checks.
-        if self is not _listener:
-            return displaced
-        self._claim_wakeups()
-        previous, self._previous_fd = self._previous_fd, fd
-        return previous
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._handled = True
         if not self._signalled:
             self._signalled = True
-            self._writer.send(bytes([number]))  # Native code may have displaced the wake-up socket.
+            sigterm.wake()
         self._serve(number, frame)
 
     def _serve(self, number: int, frame: FrameType | None) -> None:
@@ -105,25 +82,15 @@ class _Listener:
     def _hold_exit(self) -> None:
         """A trainer whose loop was stopped by its callback must not exit with 0: the service would call that done."""
         self._trainer_is_exiting = True
-        while self is _listener and self._signalled and not self._trainer_may_exit:
+        while self is _preemption and self._signalled and not self._trainer_may_exit:
             time.sleep(0.1)
 
-    def _listen(self) -> None:
-        while signal.SIGTERM not in (numbers := self._reader.recv(64)):
-            if not numbers:
-                return  # The interpreter is shutting down.
-            self._pass_on(numbers)
+    def _respond_and_end(self) -> None:
         self._signalled = True
         try:
             self._respond()
         finally:
-            _die()
-
-    def _pass_on(self, numbers: bytes) -> None:
-        """To an event loop, which learns of its signals by the socket that ours displaced."""
-        if self._previous_fd >= 0:
-            with contextlib.suppress(OSError):
-                os.write(self._previous_fd, numbers)
+            sigterm.end_by_signal()
 
     def _respond(self) -> None:
         allowed = settings.preemption_deadline()
@@ -142,7 +109,7 @@ class _Listener:
             self._leave_to_trainer(max(deadline, time.monotonic() + 0.5))
             report.notes.append("The trainer's own SIGTERM handler had its turn, and did not end the process.")
         # Held for longer, the main thread might keep a lock from the flush. Let go now, it might begin another save.
-        threads.start_thread(lambda: self._release_after(_FLUSH_SECONDS / 4), "preemption")
+        threads.start_thread(lambda: self._release_after(_FLUSH_SECONDS / 4), "preemption", threads.Role.DISPATCH)
         # Every healthy job ends by stopping its parameter servers.
         wanted = arm.is_armed() and job.current_job().role != "ps"
         left = max(deadline - time.monotonic(), 0.0) + _FLUSH_SECONDS
@@ -171,7 +138,7 @@ class _Listener:
         self._trainer_may_exit = not is_over
         if not is_over:
             self._trainers_turn.release()
-        self._pass_on(bytes([signal.SIGTERM]))
+        sigterm.pass_on()
         self._hold.release()
         if not is_over:
             time.sleep(min(1.0, (deadline - time.monotonic()) / 2))
@@ -191,50 +158,14 @@ class _Listener:
     def undo(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
-        if signal.set_wakeup_fd == self._share_wakeups:
-            signal.set_wakeup_fd = self._set_wakeup_fd
-        if (current := self._set_wakeup_fd(-1)) != self._writer.fileno():
-            self._set_wakeup_fd(current)
         self._hold.undo()
-        self._reader.close()
-        self._writer.close()
 
 
-def _die() -> None:
-    try:
-        if os.name == "posix":
-            import ctypes
-
-            ctypes.CDLL(None).signal(signal.SIGTERM, None)  # SIG_DFL. Python lets only the main thread do this.
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            signal.raise_signal(signal.SIGTERM)
-    finally:
-        os._exit(128 + signal.SIGTERM)  # PID 1 is immune to its own signals.
+def _forget() -> None:
+    global _preemption
+    if _preemption is not None:
+        _preemption.undo()
+        _preemption = None
 
 
-# A worker that is terminated in the instant after its fork would write to the socket that it shares with the trainer,
-# and so preempt the trainer. SIGTERM is therefore held back until the worker has let go of it.
-_forking = threading.local()
-
-
-def _before_fork() -> None:
-    _forking.held = _listener is not None and signal.SIGTERM not in signal.pthread_sigmask(
-        signal.SIG_BLOCK, [signal.SIGTERM]
-    )
-
-
-def _after_fork() -> None:
-    if getattr(_forking, "held", False):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-
-
-def _after_fork_in_child() -> None:
-    global _listener
-    if _listener is not None:
-        _listener.undo()
-        _listener = None
-    _after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+sigterm.in_forked_child(_forget)

@@ -24,7 +24,7 @@ class StuckImports:
     def lock_is_held(self, patience: float) -> bool:
         if self._attempt is None and _imp.lock_held():
             self._began = time.monotonic()
-            attempt = threads.Background(_take_and_release, "report")
+            attempt = threads.Background(_take_and_release, "report", threads.Role.SIDE)
             self._attempt = None if attempt.wait(patience) else attempt
         return self._attempt is not None
 
@@ -51,7 +51,7 @@ class StuckImports:
             if thread is not threading.current_thread():
                 text += f"\nThread {thread.name}:\n"
                 text += "".join('  File "{}", line {}, in {}\n'.format(*place) for place in stacks.places(thread))
-        threads.Background(lambda: notices.say(text), "report").wait(2.0)
+        threads.Background(lambda: notices.say(text), "report", threads.Role.SIDE).wait(2.0)
 
 
 def _take_and_release() -> None:

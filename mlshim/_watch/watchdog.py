@@ -80,7 +80,7 @@ def _watch(limits: tuple[float, float | None] | None) -> None:
             _running.change(limits)
         elif limits is not None:
             _running = _Watchdog(limits)
-            threads.start_thread(_running.run, "watchdog")
+            threads.start_thread(_running.run, "watchdog", threads.Role.SIDE)
             lifecycle.on_ending(lifecycle.Phase.REPORT, _at_ending)
         if _running is not None:
             _running.tell_parent()

@@ -78,13 +78,13 @@ def test_a_hang_that_blocks_every_import_is_shown_once_and_may_end_by_itself(sta
 def test_a_slow_import_beside_a_hang_does_not_cost_its_report(start):
     source = """
     import _imp, threading, time, mlshim
-    from mlshim._core.threads import Background
+    from mlshim._core.threads import Background, Role
     def load():
         _imp.acquire_lock()
         time.sleep(2.5)
         _imp.release_lock()
     mlshim.watchdog(warn_after=1, abort_after=1)
-    Background(load, "logs")
+    Background(load, "logs", Role.SIDE)
     threading.Event().wait()
     """
     trainer = start(source)
@@ -192,22 +192,21 @@ def test_a_polling_thread_needs_a_stream_of_wake_ups_to_count_and_not_a_few(star
 
 HELPER = """
     import hashlib, threading, time, mlshim
-    from mlshim._core.threads import Background
+    from mlshim._core.threads import Background, Role
     def work():
         end = time.monotonic() + {seconds}
         while time.monotonic() < end: hashlib.pbkdf2_hmac("sha1", b"", b"", 10**5)
-    job = Background(lambda: Background(lambda: Background(work, "credentials").wait(), "gfile").wait(), "{name}")
+    job = Background(lambda: Background(lambda: Background(work, "credentials").wait(), "gfile").wait(), "logs", Role.{role})
     mlshim.watchdog(abort_after=1.5)
     job.wait()
 """
 
 
 def test_a_helper_thread_is_progress_only_if_it_works_for_the_trainer(start):
-    ours = {name: start(HELPER.format(name=name, seconds=600)) for name in ("logs", "self-test", "report", "save")}
-    assert {name: trainer.wait() for name, trainer in ours.items()} == dict.fromkeys(ours, 1)
-    for trainer in ours.values():
-        assert [stack["title"] for stack in trainer.report()["stacks"]] == ["Thread MainThread"]
-    trainers = {name: start(HELPER.format(name=name, seconds=3)) for name in ("transfer", "files")}
+    ours = start(HELPER.format(role="SIDE", seconds=600))
+    assert ours.wait() == 1
+    assert [stack["title"] for stack in ours.report()["stacks"]] == ["Thread MainThread"]
+    trainers = {role: start(HELPER.format(role=role, seconds=3)) for role in ("TRAINER", "DISPATCH")}
     assert {name: trainer.wait() for name, trainer in trainers.items()} == dict.fromkeys(trainers, 0)
 
 
