@@ -22,14 +22,21 @@ class Finding:
     status: Literal["ok", "warn", "fail", "skip"]
     detail: str
     fix: str | None = None
+    where: str | None = None
+    """The place at fault, such as `trainer/task.py:12`."""
 
     def __post_init__(self) -> None:
         if self.status not in _COLOURS:
             raise ValueError(f"status must be one of {', '.join(_COLOURS)}, not {self.status!r}")
         # Here, since a finding is also shown by its repr, and by whoever prints one of its fields.
-        for name in ("detail", "fix"):
+        for name in ("detail", "fix", "where"):
             if isinstance(text := getattr(self, name), str):
                 object.__setattr__(self, name, redact(text))
+
+    @property
+    def cause(self) -> str:
+        """`detail`, under the name that errors and reports give it."""
+        return self.detail
 
     def __bool__(self) -> bool:
         return self.status != "fail"
@@ -52,6 +59,7 @@ def as_text(findings: Iterable[Finding], *, colour: bool = False) -> str:
         label = finding.status.upper().ljust(4)
         if colour:
             label = f"\x1b[{_COLOURS[finding.status]}m{label}\x1b[0m"
-        body = f"{finding.check}: {finding.detail}" + (f"\nfix: {finding.fix}" if finding.fix else "")
+        body = f"{finding.check}: {finding.detail}" + (f" (at {finding.where})" if finding.where else "")
+        body += f"\nfix: {finding.fix}" if finding.fix else ""
         blocks.append(f"{label}  " + redact(body).replace("\n", "\n      "))
     return "\n".join(blocks)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import re
 from collections.abc import Callable
 
 from mlshim._core import credentials, settings
+from mlshim._core.errors import cause_of, fix_of
 from mlshim._core.urls import Url
 from mlshim._storage import errors, objects, retry
 from mlshim._storage.backends import client_store
@@ -19,8 +19,6 @@ _TEXT = b"Written by `mlshim doctor` to test this bucket. Safe to delete.\n"
 _CLEAN_UP_SECONDS = 2.0
 _NO_SUCH_GENERATION = 1
 _OTHER_BUCKET = "keep the job dir in a bucket without a retention policy or holds"
-# Where a storage error's message turns from the cause to the fix.
-_THEN_THE_FIX = re.compile(r"\. (?=Grant )|\. To fix it: |: (?=(?:check|point|set|write) )")
 
 
 def check_bucket(folder: Url, seconds: float) -> list[Finding]:
@@ -82,8 +80,7 @@ class _Trial:
             self.found.append(Finding("job dir", "warn", detail, "delete it when you can"))
 
     def note_failure(self, check: str, error: OSError, fix: str | None = None) -> None:
-        cause, *advice = _THEN_THE_FIX.split(error.strerror or str(error), maxsplit=1)
-        self.found.append(Finding(check, "fail", f"{self._folder}: {cause}", fix or next(iter(advice), None)))
+        self.found.append(Finding(check, "fail", f"{self._folder}: {cause_of(error)}", fix or fix_of(error)))
 
     def _try(self, verb: str, step: Callable[[], object]) -> bool:
         try:

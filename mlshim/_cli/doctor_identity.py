@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
-from shlex import quote
 from typing import Any
 
 from mlshim import job
-from mlshim._core import credentials, identity
+from mlshim._core import credentials, google_errors, identity
 from mlshim._core.credentials import Identity
 from mlshim._core.secrets import redact
 from mlshim.findings import Finding
@@ -36,7 +34,7 @@ def sign_in(account: str | None) -> list[Finding]:
         except RefreshError as exc:
             return [_cannot_impersonate(own, account, str(exc.args[-1]))]
     except TransportError as exc:
-        detail = f"the token service cannot be reached ({_root_cause(exc)})"
+        detail = f"the token service cannot be reached ({google_errors.root_cause(exc)})"
         return [Finding("credentials", "fail", detail, "check the network and any proxy")]
     credentials.assume(assumed)
     return [Finding("credentials", "ok", f"acting as {account}, through {_name(own)}"), _project(assumed)]
@@ -46,12 +44,6 @@ def _fetch_token(signer: Any) -> None:
     from google.auth.transport.requests import Request
 
     signer.refresh(Request())
-
-
-def _root_cause(error: BaseException) -> str:
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return getattr(error, "strerror", None) or str(error)
 
 
 def _name(identity: Identity) -> str:
@@ -80,21 +72,17 @@ def _impersonate(own: Identity, account: str) -> Identity:
     return Identity(signer, own.project or (home[1] if home else None))
 
 
-def _cannot_impersonate(own: Identity, account: str, reply: str) -> Finding:
-    try:
-        said = str(json.loads(reply)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        said = " ".join(redact(reply).split())[:300]
-    if "SERVICE_DISABLED" in reply:
+def _cannot_impersonate(own: Identity, account: str, body: str) -> Finding:
+    reply = google_errors.read_reply(body)
+    said = redact(reply.message)[:300]
+    if reply.reason == "SERVICE_DISABLED":
         fix = "gcloud services enable iamcredentials.googleapis.com"
     elif account.partition("@")[2].startswith("gcp-sa-"):
         fix = "Google's own service agents cannot be impersonated: run `mlshim doctor` as the job's first step"
     else:
-        kind = "serviceAccount" if _name(own).endswith(".gserviceaccount.com") else "user"
-        member = quote(f"{kind}:{own.account or 'YOUR_EMAIL'}")
         fix = (
             f"check the account's spelling, then run `gcloud iam service-accounts add-iam-policy-binding {account} "
-            f"--member={member} --role=roles/iam.serviceAccountTokenCreator`"
+            f"--member={google_errors.member(own.account)} --role=roles/iam.serviceAccountTokenCreator`"
         )
     return Finding("credentials", "fail", f"{_name(own)} cannot act as {account}: {said}", fix)
 
@@ -105,6 +93,6 @@ def _project(identity: Identity) -> Finding:
     fix = "run `gcloud config set project PROJECT_ID`, or set CLOUD_ML_PROJECT_ID"
     if identity.project is None:
         return Finding("project", "warn", "the credentials name no project, and Cloud Logging needs one", fix)
-    if identity.project.endswith("-tp"):
+    if google_errors.is_tenant(identity.project):
         return Finding("project", "warn", f"{identity.project} looks like Google's tenant project, not yours", fix)
     return Finding("project", "ok", f"{identity.project}, from the credentials")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from shlex import quote
 from typing import Any, Literal, NamedTuple
 
-from mlshim._core import credentials
+from mlshim._core import credentials, google_errors
+from mlshim._core.google_errors import is_tenant
 from mlshim._core.secrets import redact
 from mlshim._logs.values import cut
 from mlshim.findings import Finding
 
 CHECK = "logging"
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
 _ENDPOINT = "MLSHIM_LOGGING_ENDPOINT"
 _SET_PROJECT = 'export CLOUD_ML_PROJECT_ID="$(gcloud config get-value project)"'
 
@@ -40,13 +39,9 @@ def _failed(caller: Caller, cause: str, fix: str) -> Finding:
     return Finding(CHECK, "fail", redact(f"cannot write to Cloud Logging ({caller}): {cause}"), redact(fix))
 
 
-def _is_tenant(project: str | None) -> bool:
-    return (project or "").endswith("-tp")
-
-
 def passed(caller: Caller) -> Finding:
     detail = f"wrote an entry to Cloud Logging ({caller})"
-    if caller.inferred and _is_tenant(caller.project):
+    if caller.inferred and is_tenant(caller.project):
         return Finding(CHECK, "warn", f"{detail}, but that looks like Google's tenant project", _SET_PROJECT)
     return Finding(CHECK, "ok", detail)
 
@@ -89,76 +84,39 @@ def diagnose(error: Exception, caller: Caller) -> Failure:
         finding = _failed(caller, f"the credentials gave no token ({said})", credentials.FIX)
         return Failure(finding, "transient" if getattr(error, "retryable", False) else "refused")
     if isinstance(error, OSError) or kinds & {"TransportError", "TimeoutError"}:
-        return no_network(caller, _root_cause(error))
+        return no_network(caller, cut(google_errors.root_cause(error), 200))
     cause = f"the client library failed ({type(error).__name__}: {said})"
     return Failure(_failed(caller, cause, "run `python -m pip check`, and mend the versions that it names"))
 
 
-def _root_cause(error: BaseException) -> str:
-    """The socket's own words. The wrappers' hold object addresses, which make each failure look new."""
-    for _ in range(10):
-        error = error.__cause__ or error.__context__ or error
-    return getattr(error, "strerror", None) or cut(str(error), 200) or type(error).__name__
-
-
 def _from_reply(error: Any, caller: Caller) -> Failure:
-    status = error.response.status_code
+    status, reply = error.response.status_code, google_errors.read_reply(error.response.content)
+    message = (error.response.reason or "") if reply.details is None else reply.message
     try:
-        body = error.response.json()["error"]
-        message = str(body.get("message", ""))
-        details = {key: value for detail in body.get("details", ()) for key, value in detail.items()}
-        consumer = str(details.get("metadata", {}).get("consumer", "")).removeprefix("projects/")
-        rejected = frozenset(map(int, details.get("logEntryErrors", ()))) or None
-    except (ValueError, LookupError, TypeError, AttributeError):  # A proxy's page, not Google's envelope.
-        message, details, consumer, rejected = error.response.reason or "", {}, "", None
+        rejected = frozenset(map(int, (reply.details or {}).get("logEntryErrors", ()))) or None
+    except (ValueError, TypeError):
+        rejected = None
     answer = f"the service answered {status}: {cut(message, 400)}"
-    if status in _TRANSIENT:
+    if status in google_errors.TRANSIENT_STATUSES:
         fix = "try again later; see https://status.cloud.google.com, and for a 429 the project's logging quota"
         return Failure(_failed(caller, answer, fix), "transient")
     if status == 401:
         return Failure(_failed(caller, f"the credentials were not accepted; {answer}", credentials.FIX))
-    explained = _explain(status, str(details.get("reason") or _reason_in(message)), consumer, caller)
+    explained = _explain(status, reply.reason, reply.consumer, caller)
     if explained:
         return Failure(_failed(caller, *explained))
     fix = f"check that the project exists: gcloud projects describe {quote(caller.project or '')}"
     return Failure(_failed(caller, answer, fix), "invalid" if status in (400, 413) else "refused", rejected)
 
 
-def _reason_in(message: str) -> str:
-    """Older replies carry no reason."""
-    for pattern, reason in (
-        ("has not been used in project|is disabled", "SERVICE_DISABLED"),
-        ("insufficient authentication scopes", "ACCESS_TOKEN_SCOPE_INSUFFICIENT"),
-        ("requires billing", "BILLING_DISABLED"),
-        ("serviceusage", "USER_PROJECT_DENIED"),
-    ):
-        if re.search(pattern, message):
-            return reason
-    return ""
-
-
-def _grant(project: str, account: str | None, role: str) -> str:
-    if account is None:  # A person's login does not carry their address.
-        member = '"user:$(gcloud config get-value account)"'
-    else:
-        member = quote(f"{'serviceAccount' if account.endswith('.gserviceaccount.com') else 'user'}:{account}")
-    return f"gcloud projects add-iam-policy-binding {quote(project)} --member={member} --role=roles/{role}"
-
-
 def _explain(status: int, reason: str, consumer: str, caller: Caller) -> tuple[str, str] | None:
     """The cause and the fix of a refusal."""
     project = caller.project or ""
     charged = consumer or project
-    if reason == "ACCESS_TOKEN_SCOPE_INSUFFICIENT":
-        account = f" --service-account={quote(caller.account)}" if caller.account else ""
+    wrong_project = is_tenant(consumer) or (caller.inferred and is_tenant(project))
+    if status == 403 and wrong_project and reason != "ACCESS_TOKEN_SCOPE_INSUFFICIENT":
         return (
-            "the token lacks the scope logging.write or cloud-platform, and no role makes up for that",
-            f"stop the VM, then:\ngcloud compute instances set-service-account VM --zone=ZONE{account} "
-            "--scopes=cloud-platform",
-        )
-    if status == 403 and (_is_tenant(consumer) or (caller.inferred and _is_tenant(project))):
-        return (
-            f"{charged if _is_tenant(charged) else project} is the wrong project: it is Google's tenant project, "
+            f"{charged if is_tenant(charged) else project} is the wrong project: it is Google's tenant project, "
             "which a Vertex job's credentials name, and not yours",
             f"give the job your own project:\n{_SET_PROJECT}",
         )
@@ -167,28 +125,11 @@ def _explain(status: int, reason: str, consumer: str, caller: Caller) -> tuple[s
         if charged != project:
             cause += " (if that is not yours, the credentials charge their calls to the wrong project)"
         return cause, f"gcloud services enable logging.googleapis.com --project={quote(charged)}"
-    if reason == "BILLING_DISABLED":
-        # This command asks for the project's ID, where the service names its number.
-        named = f"\"$(gcloud projects describe {charged} --format='value(projectId)')\""
-        return (
-            f"billing is disabled for project {charged}",
-            f"gcloud billing projects link {named if charged.isdecimal() else quote(charged)} "
-            "--billing-account=BILLING_ACCOUNT_ID",
-        )
-    if reason == "USER_PROJECT_DENIED":
-        return (
-            f"the account may not use the quota project {charged}",
-            _grant(charged, caller.account, "serviceusage.serviceUsageConsumer"),
-        )
-    if reason == "SECURITY_POLICY_VIOLATED":
-        return (
-            "a VPC Service Controls perimeter blocks the call",
-            "ask the perimeter's administrator to let this account reach logging.googleapis.com; to find it:\n"
-            "gcloud access-context-manager perimeters list --policy=POLICY_ID",
-        )
+    if explained := google_errors.explain(reason, "logging.googleapis.com", charged, caller.account):
+        return explained
     if status == 403:
         cause = "the account lacks the Logs Writer role (permission logging.logEntries.create)"
-        if _is_tenant(project):
+        if is_tenant(project):
             cause += ", or this is the wrong project: a name that ends in -tp is usually Google's tenant project"
-        return cause, _grant(project, caller.account, "logging.logWriter")
+        return cause, google_errors.grant_in_project(project, caller.account, "logging.logWriter")
     return None

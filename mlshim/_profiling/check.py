@@ -88,9 +88,9 @@ def examine(seconds: float) -> Verdict:
 
 
 def _dies_of_a_failed_trace(release: tuple[int, int] | None) -> bool:
-    # Early 1.x aborts without CUPTI. 2.17, the prebuilt image's, reads buffers that a failed start never made, and
-    # gets SIGSEGV. 2.16 and 2.18 onwards only log the failure.
-    return release is not None and (release < (2, 0) or release == (2, 17))
+    # 2.17, the prebuilt image's, reads buffers that a failed start never made, and gets SIGSEGV. 2.16 and 2.18 onwards
+    # only log the failure.
+    return release == (2, 17)
 
 
 def _judge(driver: str, wanted: str, libraries: list[Library], deadline: float) -> Verdict:
@@ -207,9 +207,9 @@ def _fault(library: Library, result: Probe, wanted: str) -> Finding:
 
 
 def _install(wanted: str) -> str:
-    # NVIDIA's wheels start at CUDA 11, and dropped the suffix from their name at 13.
-    major = int(wanted.partition(".")[0])
-    if major < 11:
+    # NVIDIA's wheels start at CUDA 11.7, and dropped the suffix from their name at 13.
+    major, *minor = map(int, wanted.split("."))
+    if (major, *minor) < (11, 7):
         return f"install the CUDA {wanted} toolkit, and set CUDA_HOME to it"
     wheel = f"nvidia-cuda-cupti-cu{major}" if major < 13 else "nvidia-cuda-cupti"
     requirement = wheel if wanted == "12" else f"{wheel}=={wanted}.*"

@@ -19,16 +19,7 @@ TOOLKITS = ("/usr/local/cuda*", "/opt/cuda*")
 _IN_TOOLKIT = ("extras/CUPTI/lib64", "lib64", "lib", "targets/*/lib")
 _IN_SITE_PACKAGES = ("nvidia/cuda_cupti/lib", "nvidia/cu[0-9]*/lib")
 # For an install without its C headers: the first TensorFlow release that wanted each CUPTI.
-_CUPTI_SINCE = (
-    ((2, 15), "12"),
-    ((2, 12), "11.8"),
-    ((2, 5), "11.2"),
-    ((2, 4), "11.0"),
-    ((2, 1), "10.1"),
-    ((1, 13), "10.0"),
-    ((1, 5), "9.0"),
-    ((1, 0), "8.0"),
-)
+_CUPTI_SINCE = (((2, 15), "12"), ((2, 12), "11.8"), ((2, 8), "11.2"))
 
 
 @dataclass(frozen=True)

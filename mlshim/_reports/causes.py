@@ -5,6 +5,7 @@ To add one, add a row to CAUSES and a case to tests/watch/test_causes.py.
 
 from __future__ import annotations
 
+import enum
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,17 @@ from mlshim.findings import Finding
 _Explain = Callable[["re.Match[str]"], tuple[str, str]]
 
 
+class Kind(enum.IntEnum):
+    """How much a cause says about where the trouble began. The lowest says most."""
+
+    FAULT = 0
+    """It began in this process. So did any error that no row knows."""
+    LOST_PEER = 1
+    """Another rank, task or worker ended first, or never came."""
+    SUMMARY = 2
+    """A launcher's word that one of its processes failed, or that it was told to stop them."""
+
+
 @dataclass(frozen=True)
 class Cause:
     name: str
@@ -25,6 +37,7 @@ class Cause:
     """Gives the cause, as a clause, and the fix."""
     can_crash: bool = False
     """Whether it can end a process by a signal. A missing module, say, cannot, whatever was printed."""
+    kind: Kind = Kind.FAULT
 
 
 def _says(cause: str, fix: str) -> _Explain:
@@ -149,7 +162,7 @@ CAUSES = (
             "TF_CONFIG's cluster and task before the strategy is made.",
         ),
     ),
-    Cause("lost-peer", peers.PATTERN, peers.explain),
+    Cause("lost-peer", peers.PATTERN, peers.explain, kind=Kind.LOST_PEER),
     Cause(
         "cupti",
         r"(?i)CUPTI_ERROR_\w+|cupti\w+: error \d+|(?:could not|couldn't|cannot|failed to) .{0,80}cupti|"
@@ -188,6 +201,11 @@ CAUSES = (
         _says("a local disk is full", "Write large files to the bucket, or submit with a larger boot disk."),
     ),
 )
+
+
+def kind_of(known_cause: str | None) -> Kind:
+    """The kind of a report's `known_cause`, or of a finding's `check`."""
+    return next((cause.kind for cause in CAUSES if cause.name == known_cause), Kind.FAULT)
 
 
 def diagnose(text: str) -> list[Finding]:

@@ -41,10 +41,7 @@ def _ready_tensorflow() -> Any | None:
         return None
     if settings.storage_emulator() or credentials.assumed() or lifecycle.ending():
         return None
-    try:
-        return tensorflow if "gs" in tensorflow.io.gfile.get_registered_schemes() else None
-    except AttributeError:
-        return None
+    return tensorflow if "gs" in tensorflow.io.gfile.get_registered_schemes() else None
 
 
 def _gfile_store(url: Url) -> Store:
@@ -54,17 +51,17 @@ def _gfile_store(url: Url) -> Store:
     fix = "unset MLSHIM_BACKEND" if url.is_gs else "use a gs:// or local path"
     if url.is_gs and settings.storage_emulator() and not os.environ.get("https_proxy"):
         why = "TensorFlow ignores STORAGE_EMULATOR_HOST, and would use the real service"
-        raise errors.error(errno.EINVAL, f"{why}: {fix}", url)
+        raise errors.error(errno.EINVAL, why, url, fix)
     if "tensorflow" not in sys.modules:
         os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")  # It counts only before the import.
     try:
         import tensorflow
     except ImportError as exc:
         why = f"{scheme}:// needs tf.io.gfile here, and TensorFlow does not import ({exc})"
-        raise errors.error(errno.EPROTONOSUPPORT, f"{why}: install it, or {fix}", url) from None
+        raise errors.error(errno.EPROTONOSUPPORT, why, url, f"install it, or {fix}") from None
     if scheme not in tensorflow.io.gfile.get_registered_schemes():
         why = f"This TensorFlow has no {scheme}:// file system"
-        raise errors.error(errno.EPROTONOSUPPORT, f"{why}: import a plug-in that has one, or {fix}", url)
+        raise errors.error(errno.EPROTONOSUPPORT, why, url, f"import a plug-in that has one, or {fix}")
     return GfileStore(tensorflow)
 
 

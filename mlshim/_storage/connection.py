@@ -23,14 +23,13 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 from requests.structures import CaseInsensitiveDict
 
-from mlshim._core import credentials, identity, lifecycle, settings
+from mlshim._core import credentials, google_errors, identity, lifecycle, settings
 from mlshim._core.secrets import redact
 from mlshim._core.urls import Url
 from mlshim._storage import errors
 from mlshim._storage.retry import Damaged, Transient, silence_limit
 from mlshim._storage.tls import SharedTlsAdapter
 
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _JOB_LOOKUP_SECONDS = 60.0  # A job does have credentials, but a new machine's metadata server can be slow.
 _BROKEN = (
     requests.RequestException,
@@ -133,42 +132,32 @@ class Connection:
             if self._unsigned_because and not self._reached:
                 raise self._unsigned(url) from None
             if "CERTIFICATE_VERIFY_FAILED" in str(exc):
-                advice = "point REQUESTS_CA_BUNDLE at your proxy's certificate"
-                raise errors.error(errno.EIO, f"The certificate of {self.base} is not trusted: {advice}", url) from None
+                fix = "point REQUESTS_CA_BUNDLE at your proxy's certificate"
+                raise errors.error(errno.EIO, f"The certificate of {self.base} is not trusted", url, fix) from None
             raise Transient(f"{type(exc).__name__} from {redact(self.base)}") from None
         self._reached = True
 
     def refusal(self, url: Url, response: requests.Response) -> Exception:
-        status, said = response.status_code, self._message(url, response)
-        lowered = said.lower()
-        if status in _TRANSIENT_STATUSES:
+        with self.translating(url):
+            status, reply = response.status_code, google_errors.read_reply(response.content)
+        said = redact(reply.message)[:600]
+        if status in google_errors.TRANSIENT_STATUSES:
             return Transient(f"HTTP {status}")
         if status == 404:
-            return errors.missing_bucket(url) if "bucket does not exist" in lowered else errors.missing(url)
+            return errors.missing_bucket(url) if "bucket does not exist" in said.lower() else errors.missing(url)
         if status == 412:
             return errors.changed(url)
         if status in (401, 403) and self._unsigned_because:
             return self._unsigned(url)
         if status == 401:
             return errors.no_credentials(f"the credentials were refused ({said})", url)
-        if status == 403 and ("retention" in lowered or " hold" in lowered):
-            return errors.error(errno.EPERM, f"{said.rstrip('.')}: write under a new name", url)
-        if status == 403:
-            return errors.forbidden(url, self._identity.account if self._identity else None, said)
-        if status == 400 and "crc32c" in lowered:
+        if status == 403 or (status == 400 and reply.reason in ("REQUESTER_PAYS", "BILLING_DISABLED")):
+            signer = self._identity and self._identity.credentials
+            payer = reply.consumer or getattr(signer, "quota_project_id", None)
+            return errors.forbidden(url, credentials.account_of(signer), said, reply.reason, payer)
+        if status == 400 and "crc32c" in said.lower():
             return Damaged()
-        if status == 400 and "requester pays" in lowered.replace("-", " "):
-            advice = "set GOOGLE_CLOUD_QUOTA_PROJECT to the project that should pay"
-            return errors.error(errno.EACCES, f"The bucket bills whoever reads it: {advice}", url)
         return errors.error(errno.EINVAL if status == 400 else errno.EIO, f"HTTP {status} from storage: {said}", url)
-
-    def _message(self, url: Url, response: requests.Response) -> str:
-        with self.translating(url):
-            text = response.text
-        try:
-            return str(response.json()["error"]["message"])
-        except (ValueError, KeyError, TypeError):
-            return " ".join(text.split())[:400]
 
     def _unsigned(self, url: Url) -> OSError:
         _reset()  # The user may sign in before the next call.

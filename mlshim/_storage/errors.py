@@ -1,20 +1,24 @@
-"""The built-in errors that storage raises, each with its cause and its fix."""
+"""The built-in errors that storage raises, each with its `cause`, its `fix` and, as `where`, its URL."""
 
 from __future__ import annotations
 
 import errno
-import shlex
+import re
 
-from mlshim._core import credentials
+from mlshim._core import credentials, google_errors
+from mlshim._core.errors import cause_of, fix_of, message
 from mlshim._core.secrets import redact
 from mlshim._core.urls import Url
 
-_SIGN_IN = "Cannot sign in to Cloud Storage"
+_HOST = "storage.googleapis.com"
 
 
-def error(code: int, message: str, url: Url | str) -> OSError:
-    """`OSError` picks the subclass that belongs to `code`."""
-    return OSError(code, redact(message), str(url))
+def error(code: int, cause: str, url: Url | str, fix: str | None = None) -> OSError:
+    """`OSError` picks the subclass that belongs to `code`, and pickles the fields with it."""
+    cause, fix = redact(cause), fix and redact(fix)
+    made = OSError(code, message(cause, fix), str(url))
+    vars(made).update(cause=cause, fix=fix, where=str(url))
+    return made
 
 
 def missing(url: Url) -> OSError:
@@ -22,51 +26,69 @@ def missing(url: Url) -> OSError:
 
 
 def missing_bucket(url: Url) -> OSError:
-    create = f"gcloud storage buckets create gs://{url.bucket}"
-    return error(errno.ENOENT, f"The bucket {url.bucket} does not exist: check its spelling, or run `{create}`", url)
+    fix = f"check its spelling, or run `gcloud storage buckets create gs://{url.bucket}`"
+    return error(errno.ENOENT, f"The bucket {url.bucket} does not exist", url, fix)
 
 
 def is_a_folder(url: Url | str) -> OSError:
-    return error(errno.EISDIR, "This is a folder, not a file: name a file inside it", url)
+    return error(errno.EISDIR, "This is a folder, not a file", url, "name a file inside it")
 
 
 def not_a_folder(file: Url, url: Url) -> OSError:
-    return error(errno.ENOTDIR, f"{file} is a file, not a folder: pass the folder that holds it", url)
+    return error(errno.ENOTDIR, f"{file} is a file, not a folder", url, "pass the folder that holds it")
 
 
 def exists(url: Url | str) -> OSError:
-    return error(errno.EEXIST, "This already exists: remove it, or choose another name", url)
+    return error(errno.EEXIST, "This already exists", url, "remove it, or choose another name")
 
 
 def changed(url: Url) -> OSError:
-    return error(errno.ESTALE, "Someone else replaced or removed the object meanwhile: open it again", url)
+    return error(errno.ESTALE, "Someone else replaced or removed the object meanwhile", url, "open it again")
 
 
 def corrupted(url: Url) -> OSError:
-    return error(errno.EIO, "The data was damaged in transit (its CRC32C does not match): try again", url)
+    return error(errno.EIO, "The data was damaged in transit (its CRC32C does not match)", url, "try again")
 
 
-def no_credentials(cause: str, url: Url) -> OSError:
-    return error(errno.EACCES, f"{_SIGN_IN}: {cause}. To fix it: {credentials.FIX}", url)
+def no_credentials(cause: str, url: Url, fix: str = credentials.FIX) -> OSError:
+    made = error(errno.EACCES, f"Cannot sign in to Cloud Storage: {cause}", url, fix)
+    vars(made).update(signed_in=False)
+    return made
 
 
 def is_sign_in_failure(exc: OSError) -> bool:
-    return str(exc.strerror).startswith(_SIGN_IN)
+    return getattr(exc, "signed_in", None) is False
 
 
-def forbidden(url: Url, account: str | None, said: str) -> OSError:
-    member = "user:ACCOUNT"
-    if account:
-        member = f"{'serviceAccount' if account.endswith('.gserviceaccount.com') else 'user'}:{account}"
-    grant = (
-        f"gcloud storage buckets add-iam-policy-binding gs://{url.bucket} "
-        f"--member={shlex.quote(member)} --role=roles/storage.objectUser"
-    )
-    who = account or "This account"
-    return error(errno.EACCES, f"{who} was refused ({said.rstrip('. ')}). Grant it access with `{grant}`", url)
+def forbidden(url: Url, account: str | None, said: str, reason: str = "", project: str | None = None) -> OSError:
+    """A refusal, by its kind. `reason` is Google's, and `project` is the one that the call was charged to."""
+    reason, said = reason or google_errors.reason_in(said), said.rstrip(". ")
+    if reason == "RETAINED":
+        return error(errno.EPERM, said, url, "write under a new name")
+    if reason == "REQUESTER_PAYS":
+        fix = "set GOOGLE_CLOUD_QUOTA_PROJECT to the project that should pay"
+        return error(errno.EACCES, "The bucket bills whoever reads it", url, fix)
+    if reason == "BILLING_DISABLED" and "owning project" in said:
+        project = None  # The bucket's, which the reply does not name.
+    cause = f"{account or 'This account'} was refused ({said})"
+    if explained := google_errors.explain(reason, _HOST, project or "PROJECT_ID", account):
+        return error(errno.EACCES, f"{cause}, since {explained[0]}", url, explained[1])
+    if reason == "KMS_KEY_DENIED":
+        fix = "Let the bucket use its key with `gcloud storage service-agent --project=PROJECT_ID --authorize-cmek=KEY`"
+    elif reason == "IP_FILTERED":
+        fix = "Ask the bucket's administrator to add this network to its IP filter"
+    else:
+        # The role for objects does not include reading a bucket's own settings, which TensorFlow does.
+        role = "legacyBucketReader" if re.search(r"storage\.buckets\.get\b", said) else "objectUser"
+        fix = (
+            f"Grant it access with `gcloud storage buckets add-iam-policy-binding gs://{url.bucket} "
+            f"--member={google_errors.member(account)} --role=roles/storage.{role}`"
+        )
+    return error(errno.EACCES, cause, url, fix)
 
 
 def with_kept_copy(exc: BaseException, kept: str, url: Url) -> OSError:
     """`exc` again, saying where the bytes that could not be stored are."""
-    code, why = (exc.errno, exc.strerror) if isinstance(exc, OSError) and exc.errno else (errno.EIO, repr(exc))
-    return error(code, f"{why}. What you wrote is kept in {kept}", url)
+    code, why = (exc.errno, cause_of(exc)) if isinstance(exc, OSError) and exc.errno else (errno.EIO, repr(exc))
+    note, fix = f"What you wrote is kept in {kept}", fix_of(exc)
+    return error(code, why, url, message(fix, note) if fix else note)

@@ -77,7 +77,7 @@ class Backoff:
 
 def overdue(url: Url, seconds: float, cause: str) -> OSError:
     advice = "check the network, or raise MLSHIM_STORAGE_DEADLINE"
-    return errors.error(errno.ETIMEDOUT, f"Gave up on storage after {seconds:.0f} s ({cause}): {advice}", url)
+    return errors.error(errno.ETIMEDOUT, f"Gave up on storage after {seconds:.0f} s ({cause})", url, advice)
 
 
 def retry(url: Url, attempt: Callable[[], T]) -> T:

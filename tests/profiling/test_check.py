@@ -150,7 +150,9 @@ def test_missing(machine):
     assert "pip install nvidia-cuda-cupti-cu12" in found["fix"]
 
 
-@pytest.mark.parametrize(("wanted", "fix"), [("11.8", "'nvidia-cuda-cupti-cu11==11.8.*'"), ("8.0", "CUDA 8.0 toolkit")])
+@pytest.mark.parametrize(
+    ("wanted", "fix"), [("11.8", "'nvidia-cuda-cupti-cu11==11.8.*'"), ("11.2", "CUDA 11.2 toolkit")]
+)
 def test_the_wrong_version_names_both(machine, wanted, fix):
     fake_tensorflow(machine.site, wanted)
     other = cuda.cupti(machine.lib)
@@ -198,7 +200,7 @@ def test_a_library_that_hangs_is_killed_at_the_deadline(machine):
     assert done.stdout.endswith("True\nno child is left\n")
 
 
-@pytest.mark.parametrize(("release", "dies"), [("1.0.1", True), ("2.16.2", False), ("2.17.1", True), ("2.18.0", False)])
+@pytest.mark.parametrize(("release", "dies"), [("2.16.2", False), ("2.17.1", True), ("2.18.0", False)])
 def test_any_failure_is_dangerous_under_a_tensorflow_that_dies_of_it(machine, release, dies):
     (machine.site / f"tensorflow-{release}.dist-info").mkdir()
     found = machine.check()
@@ -273,7 +275,7 @@ def test_the_start_check_warns_once_and_is_remembered(machine):
         (None, "OrderedDict([('cuda_version', '11.2')])", "2.17.1", "11.2"),
         (None, "{'cuda_version': '12.3'}", "2.5.0", "12"),
         (None, "{}", "2.13.1", "11.8"),
-        (None, "{}", "1.4.0", "8.0"),
+        (None, "{}", "2.8.4", "11.2"),
         (None, "{}", "unknown", None),
     ],
 )

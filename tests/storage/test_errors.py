@@ -33,6 +33,13 @@ def test_a_file_passed_as_a_folder_is_named(root):
     assert pickle.loads(pickle.dumps(error)).filename == f"{root}/input.txt/vocab.pkl"
 
 
+def test_an_error_has_its_parts_as_fields_which_survive_a_pickle(bucket):
+    url = "gs://no-such/{0} {name}"
+    error = pickle.loads(pickle.dumps(failure(mlshim.open, url)))
+    assert (type(error), error.cause, error.where) == (FileNotFoundError, "The bucket no-such does not exist", url)
+    assert error.fix.startswith("check its spelling") and error.strerror == f"{error.cause}: {error.fix}"
+
+
 @BACKENDS
 def test_a_missing_bucket_is_named_at_open(backend, bucket, monkeypatch):
     monkeypatch.setenv("MLSHIM_BACKEND", backend)
