@@ -21,7 +21,7 @@ test: .venv/.dev
 	$(BIN)/python $(COMPILE)
 	$(BIN)/python $(PYTEST) -m 'not slow'
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv-google/.ready
 	$(BIN)/python $(COMPILE)
 	$(BIN)/python $(PYTEST) -m slow
 
@@ -71,4 +71,11 @@ benchmarks: .venv/.benchmarks
 .venv-newest/.ready: pyproject.toml requirements/test.txt
 	$(PYTHON_NEWEST) -m venv --clear $(@D)
 	$(@D)/bin/python $(PIP) -e '.[testing]' -r requirements/test.txt
+	touch $@
+
+# Google's own clients of Vertex AI. Without micromamba, the tests use a gcloud on PATH, or skip.
+.venv-google/.ready: pyproject.toml requirements/google.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP) -e '.[testing]' -r requirements/google.txt
+	! command -v micromamba || micromamba create --quiet --yes --prefix $(CURDIR)/$(@D)/gcloud -c conda-forge google-cloud-sdk
 	touch $@

@@ -1,4 +1,4 @@
-"""A loopback stand-in for Cloud Storage and Cloud Logging."""
+"""A loopback stand-in for Cloud Storage, Cloud Logging and Vertex AI's training API."""
 
 __all__ = ["LocalCloud"]
 

@@ -17,8 +17,13 @@ ACCOUNT = f"trainer@{PROJECT}.iam.gserviceaccount.com"
 PERMISSIONS = (
     *(f"storage.objects.{verb}" for verb in ("get", "list", "create", "update", "delete")),
     *(f"storage.buckets.{verb}" for verb in ("get", "list", "create", "delete")),
-    "logging.logEntries.create",
-    "iam.serviceAccounts.getAccessToken",
+    *(f"logging.logEntries.{verb}" for verb in ("create", "list")),
+    *(f"iam.serviceAccounts.{verb}" for verb in ("getAccessToken", "actAs")),
+    *(
+        f"aiplatform.{kind}.{verb}"
+        for kind in ("customJobs", "hyperparameterTuningJobs", "trainingPipelines")
+        for verb in ("create", "get", "list", "cancel")
+    ),
 )
 # A token spells out its account, so it still works with the next cloud: TensorFlow keeps one for its whole life.
 _TOKEN_PREFIX = "ya29.local-cloud-"

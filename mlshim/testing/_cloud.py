@@ -24,12 +24,13 @@ from mlshim.testing._model import Bucket, Draft, check_object_name, writable_fie
 from mlshim.testing._objects_api import Objects
 from mlshim.testing._server import Server
 from mlshim.testing._store import Store, usual_md5
+from mlshim.testing._training_api import Training, TrainingJob
 from mlshim.testing._uploads_api import Uploads
 from mlshim.testing._xml_api import Xml
 
 
 class LocalCloud:
-    """Cloud Storage and Cloud Logging on a loopback port, for the length of a `with` block.
+    """Cloud Storage, Cloud Logging and Vertex AI's training API on a loopback port, for the length of a `with` block.
 
     Objects live in memory, or in the folder `root`, where the next LocalCloud finds them again.
     The methods act as the cloud's owner: no permission, hold or fault applies, and no request is recorded.
@@ -42,7 +43,8 @@ class LocalCloud:
         self._root = None if root is None else Path(root)
         self._paging = Paging()
         self._access = _access.Access()
-        self._logging = _logging_api.Logging(self._access)
+        self._logging = _logging_api.Logging(self._access, self._paging)
+        self._training = Training(self._access, self._logging, self._paging)
         self._started: tuple[Server, Store, Path] | None = None
         self._cleanup: contextlib.ExitStack | None = None
         self._pid: int | None = None
@@ -56,7 +58,8 @@ class LocalCloud:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             store = Store(cleanup.enter_context(contextlib.closing(Disk(self._root))) if self._root else None)
             objects = Objects(store, self._access, self._paging)
-            apis = (objects, Uploads(objects), self._logging, self._access, Buckets(store, self._access), Xml(objects))
+            services = (self._logging, self._training, self._access)
+            apis = (objects, Uploads(objects), *services, Buckets(store, self._access), Xml(objects))
             server = Server([api.route for api in apis])
             cleanup.callback(server.stop)
             (folder / "ca.pem").write_bytes(authority)
@@ -106,6 +109,21 @@ class LocalCloud:
         }
 
     @property
+    def gcloud_env(self) -> dict[str, str]:
+        """`production_env`, and what gives gcloud this cloud's project and an empty configuration with no login."""
+        folder = self._parts()[2]
+        return {
+            **self.production_env,
+            "CLOUDSDK_CONFIG": str(folder / "gcloud"),
+            "CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE": str(folder / "key.json"),
+            "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE": str(folder / "ca.pem"),
+            "CLOUDSDK_CORE_PROJECT": self.project,
+            "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+            "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
+            "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
+        }
+
+    @property
     def requests(self) -> builtins.list[Record]:
         return self._server.requests
 
@@ -117,6 +135,15 @@ class LocalCloud:
     @property
     def log_entries(self) -> builtins.list[Json]:
         return self._logging.entries
+
+    @property
+    def jobs(self) -> builtins.list[TrainingJob]:
+        """Every training job that was submitted, oldest first."""
+        return self._training.jobs
+
+    def take_job(self, timeout: float | None = None) -> TrainingJob | None:
+        """The next job that has neither been taken nor ended, or None once `timeout` seconds have passed."""
+        return self._training.take(timeout)
 
     @property
     def page_size(self) -> int:
@@ -203,6 +230,12 @@ class LocalCloud:
         if reason is not None and reason not in _logging_api.REFUSALS:
             raise ValueError(f"{reason!r} is not a reason: use None or {', '.join(_logging_api.REFUSALS)}")
         self._logging.refusal = None if reason is None else (reason, consumer)
+
+    def refuse_jobs(self, status: int | None, message: str = "") -> None:
+        """Answer every submission with this HTTP status and message, as for a spent quota. None ends that."""
+        if status is not None and not 400 <= status <= 599:
+            raise ValueError(f"{status!r} is not a refusal: use None or an HTTP error status")
+        self._training.refusal = None if status is None else (status, message)
 
     def inject(
         self,

@@ -12,7 +12,8 @@ from typing import Any
 
 OPS = (
     *("stat", "read", "list", "write", "upload_start", "upload_chunk", "upload_status", "upload_cancel"),
-    *("compose", "copy", "move", "update", "delete", "bucket", "token", "log", "other"),
+    *("compose", "copy", "move", "update", "delete", "bucket", "token", "log", "log_list"),
+    *("job_create", "job_get", "job_list", "job_cancel", "other"),
 )
 KINDS = ("cut", "stall", "lost_reply", "flip")
 _CLIENTS = ("python", "tensorflow")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import ssl
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from mlshim.testing._access import ACCOUNT, PROJECT
 if TYPE_CHECKING:
     import trustme
 
-GOOGLE_HOSTS = tuple(f"{name}.googleapis.com" for name in ("storage", "www", "oauth2", "logging", "iamcredentials"))
+GOOGLE_HOST = re.compile(r"(storage|www|oauth2|logging|iamcredentials|[a-z0-9-]+-aiplatform)\.googleapis\.com")
 
 
 @functools.cache
@@ -34,7 +35,7 @@ def authority_pem() -> bytes:
 @functools.cache
 def tls_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    _authority().issue_cert(*GOOGLE_HOSTS).configure_cert(context)
+    _authority().issue_cert("*.googleapis.com").configure_cert(context)
     return context
 
 

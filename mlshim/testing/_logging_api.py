@@ -1,9 +1,9 @@
-"""Cloud Logging's `entries:write`, with its limits and its refusals."""
+"""Cloud Logging's `entries:write` and `entries:list`, with their limits and refusals."""
 
 from __future__ import annotations
 
-import datetime
 import gzip
+import itertools
 import json
 import re
 import time
@@ -11,8 +11,11 @@ import uuid
 import zlib
 from typing import Any
 
+from mlshim.testing import _filters
 from mlshim.testing._access import Access, iam_refusal
-from mlshim.testing._messages import Call, Json, Refusal, Reply, Request, error_info, parse_json, rpc_error
+from mlshim.testing._filters import SEVERITIES, nanoseconds
+from mlshim.testing._listing import Paging
+from mlshim.testing._messages import Call, Json, Refusal, Reply, Request, error_info, number, parse_json, rpc_error
 from mlshim.testing._model import rfc3339
 
 _PERMISSION = "logging.logEntries.create"
@@ -20,7 +23,6 @@ _SERVICE = "logging.googleapis.com"
 _REQUEST_BYTES = 10 << 20
 _ENTRY_BYTES = 256 << 10
 _LABELS, _LABEL_KEY_BYTES, _LABEL_VALUE_BYTES = 64, 512, 64 << 10
-_SEVERITIES = ("DEFAULT", "DEBUG", "INFO", "NOTICE", "WARNING", "ERROR", "CRITICAL", "ALERT", "EMERGENCY")
 _PAYLOADS = ("textPayload", "jsonPayload", "protoPayload")
 _SHARED_TYPES = {"logName": str, "resource": dict, "labels": dict}
 _REQUEST_TYPES = {**_SHARED_TYPES, "entries": list, "partialSuccess": bool, "dryRun": bool}
@@ -31,7 +33,6 @@ _ENTRY_TYPES = {
     "severity": (str, int),
     "traceSampled": bool,
 }
-_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.\d{1,9})?(Z|[+-]\d\d:\d\d)")
 _LOG_NAME = re.compile(r"(?:projects|organizations|folders|billingAccounts)/([^/]+)/logs/[A-Za-z0-9_.%-]{1,511}")
 
 REFUSALS = {
@@ -46,8 +47,9 @@ REFUSALS = {
 
 
 class Logging:
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, access: Access, paging: Paging) -> None:
+        self._access, self._paging = access, paging
+        self._added = itertools.count()
         self.entries: list[Json] = []
         self.refusal: tuple[str, str | None] | None = None
         """The reason, and the project to blame if it is not the request's own."""
@@ -55,7 +57,34 @@ class Logging:
     def route(self, request: Request) -> Call | None:
         if request.method == "POST" and request.path == "/v2/entries:write":
             return Call("log", lambda: self._write(request), error=rpc_error)
+        if request.method == "POST" and request.path == "/v2/entries:list":
+            return Call("log_list", lambda: self._list(request), error=rpc_error)
         return None
+
+    def add(self, entry: Json) -> None:
+        """The owner's own entry. Its id keeps the order of those that share a timestamp."""
+        self.entries.append(_stored({"insertId": f"{next(self._added):012}", **entry}, rfc3339(time.time())))
+
+    def _list(self, request: Request) -> Reply:
+        self._access.require(request.account, "logging.logEntries.list")
+        body = request.json()
+        parents = tuple(f"{name}/" for name in body.get("resourceNames") or ())
+        if not parents:
+            raise Refusal(400, "At least one resource name must be specified.")
+        wanted = _filters.parse(str(body.get("filter") or ""))
+        # As in the service, entries with one timestamp and insertId are shown once.
+        found = {
+            f"{nanoseconds(entry['timestamp']):020}/{entry['insertId']}": entry
+            for entry in reversed(self.entries)
+            if entry["logName"].startswith(parents) and wanted(entry)
+        }
+        descending = str(body.get("orderBy", "")).lower().endswith(" desc")
+        keys = sorted(found, reverse=descending)
+        if start := body.get("pageToken"):
+            keys = [key for key in keys if (key <= start if descending else key >= start)]
+        size = min(number(body, "pageSize") or 50, self._paging.size)
+        reply: Json = {"entries": [found[key] for key in keys[:size]]} if keys else {}
+        return Reply.json({**reply, "nextPageToken": keys[size]} if keys[size:] else reply)
 
     def _write(self, request: Request) -> Reply:
         body = _parse(request)
@@ -145,23 +174,13 @@ def _typed(message: Any, types: dict[str, Any], place: str) -> Json:
 def _typed_entry(message: Any, place: str) -> Json:
     entry = _typed(message, _ENTRY_TYPES, place)
     severity = entry.get("severity", 0)
-    if isinstance(severity, str) and severity.upper() not in _SEVERITIES:
+    if isinstance(severity, str) and severity.upper() not in SEVERITIES:
         raise Refusal(400, f"Invalid value at '{place}.severity', \"{severity}\"")
     if sum(key in entry for key in _PAYLOADS) > 1:
         raise Refusal(400, f"Invalid value at '{place}' (oneof), oneof field 'payload' is already set.")
-    if "timestamp" in entry and _seconds(entry["timestamp"]) is None:
+    if "timestamp" in entry and nanoseconds(entry["timestamp"]) is None:
         raise Refusal(400, f"Invalid value at '{place}.timestamp', Illegal timestamp format.")
     return entry
-
-
-def _seconds(timestamp: str) -> float | None:
-    match = _TIMESTAMP.fullmatch(timestamp)
-    try:
-        return (
-            datetime.datetime.fromisoformat(match[1] + match[2].replace("Z", "+00:00")).timestamp() if match else None
-        )
-    except ValueError:
-        return None
 
 
 def _with_defaults(entry: Json, body: Json) -> Json:
@@ -183,7 +202,7 @@ def _problem(entry: Json, now: float) -> str | None:
         return "The log entry does not have a monitored resource."
     if len(entry.get("labels", ())) > _LABELS:
         return f"Log entry has {len(entry['labels'])} labels, more than the maximum of {_LABELS}."
-    if (_seconds(entry.get("timestamp", "")) or now) > now + 86400:
+    if (nanoseconds(entry.get("timestamp", "")) or 0) / 1e9 > now + 86400:
         return "Log entry's timestamp is more than a day in the future."
     if (size := _size(entry)) > _ENTRY_BYTES:
         return f"Log entry with size {size / 1024:.1f}K exceeds maximum size of 256.0K"
@@ -210,7 +229,7 @@ def _size(value: Any) -> int:
 def _stored(entry: Json, now: str) -> Json:
     severity = entry.get("severity")
     if isinstance(severity, int) and severity in range(0, 900, 100):
-        entry["severity"] = _SEVERITIES[severity // 100]
+        entry["severity"] = SEVERITIES[severity // 100]
     elif isinstance(severity, str):
         entry["severity"] = severity.upper()
     if not entry.get("insertId"):

@@ -110,7 +110,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_CONNECT(self) -> None:
         host, _, port = self.path.lower().rpartition(":")
-        if host in _keys.GOOGLE_HOSTS and port == "443" and not self.google_host:
+        if _keys.GOOGLE_HOST.fullmatch(host) and port == "443" and not self.google_host:
             self.tunnel_to, self.close_connection = host, True
             self.wfile.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
         else:

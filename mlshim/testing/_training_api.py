@@ -1,0 +1,189 @@
+"""Vertex AI's training API. It keeps what was submitted and runs nothing: the cloud's owner drives each job's state."""
+
+from __future__ import annotations
+
+import queue
+import random
+import re
+import threading
+import time
+from typing import Any
+
+from mlshim.testing import _filters
+from mlshim.testing._access import Access
+from mlshim.testing._listing import Paging
+from mlshim.testing._logging_api import Logging
+from mlshim.testing._messages import Call, Json, Refusal, Reply, Request, number, rpc_error
+from mlshim.testing._model import rfc3339
+
+# Each collection, and the field that holds its job spec.
+_KINDS = {
+    "customJobs": "jobSpec",
+    "hyperparameterTuningJobs": "trialJobSpec",
+    "trainingPipelines": "trainingTaskInputs",
+}
+_ROUTE = re.compile(
+    rf"/v1(?:beta1)?/projects/(?P<project>[^/]+)/locations/(?P<region>[^/]+)/(?P<kind>{'|'.join(_KINDS)})"
+    r"(?:/(?P<id>\d+)(?P<verb>:cancel)?)?"
+)
+_ENDINGS = ("SUCCEEDED", "FAILED", "CANCELLED")
+_STATES = ("QUEUED", "PENDING", "RUNNING", "CANCELLING", *_ENDINGS)
+_CANCELLED, _INVALID_ARGUMENT = 1, 3  # Of google.rpc.Code. The second is what a failed trainer gets.
+
+
+class TrainingJob:
+    """A job that was submitted to the local cloud. `body` is the request's JSON, exactly as its client sent it."""
+
+    def __init__(self, project: str, region: str, kind: str, body: Json, logging: Logging) -> None:
+        self.project, self.region, self.kind, self.body = project, region, kind, body
+        self.id = str(random.SystemRandom().randrange(10**18, 2**63))
+        self.name = f"projects/{project}/locations/{region}/{kind}/{self.id}"
+        self.state = "PENDING"
+        self._logging = logging
+        self._lock = threading.RLock()
+        self._taken = False
+        self._fields: Json = dict.fromkeys(("createTime", "updateTime"), rfc3339(time.time()))
+
+    def __repr__(self) -> str:
+        return f"<TrainingJob {self.name} {self.state}>"
+
+    def set_state(self, state: str, error: str | None = None, **fields: Any) -> None:
+        """Move on to `state`, with the service's `error` message, and other fields of the reply such as `trials`."""
+        if state not in _STATES:
+            raise ValueError(f"{state!r} is not a job's state: use {', '.join(_STATES)}")
+        with self._lock:
+            if self.state in _ENDINGS:
+                raise ValueError(f"{self.name} has ended as {self.state}, and a job that has ended does not change")
+            now = rfc3339(time.time())
+            self._fields.update(fields, updateTime=now)
+            if state == "RUNNING":
+                self._fields.setdefault("startTime", now)
+            if state in _ENDINGS:
+                self._fields["endTime"] = now
+            if state == "CANCELLED":
+                self._fields["error"] = {"code": _CANCELLED, "message": error or "CANCELED"}
+            elif error is not None:
+                self._fields["error"] = {"code": _INVALID_ARGUMENT, "message": error}
+            self.state = state
+
+    def log(self, text: str, *, task: str = "workerpool0-0", severity: str = "INFO") -> None:
+        """Store an entry in the job's log, as the service does for each line that a replica prints."""
+        labels = {"project_id": self.project, "job_id": self.id, "task_name": task}
+        self._logging.add(
+            {
+                "logName": f"projects/{self.project}/logs/{task}",
+                "resource": {"type": "ml_job", "labels": labels},
+                "severity": severity,
+                "textPayload": text,
+            }
+        )
+
+    def _cancel(self) -> None:
+        with self._lock:
+            if self.state in _ENDINGS:
+                raise Refusal(400, f'The job "{self.name}" is in state {self.state} and cannot be canceled.')
+            self.set_state("CANCELLING" if self._taken else "CANCELLED")
+
+    def _resource(self, kind: str) -> Json:
+        """A pipeline also shows as the custom job that backs it, which here has the same id."""
+        parent, body = f"projects/{self.project}/locations/{self.region}", self.body
+        if kind != self.kind:
+            body = {"displayName": f"{body['displayName']}-custom-job", "jobSpec": body[_KINDS[self.kind]]}
+        prefix = "JOB_STATE_"
+        if kind == "trainingPipelines":
+            prefix = "PIPELINE_STATE_"
+            body = {**body, "trainingTaskMetadata": {"backingCustomJob": f"{parent}/customJobs/{self.id}"}}
+        with self._lock:
+            return {**body, **self._fields, "name": f"{parent}/{kind}/{self.id}", "state": prefix + self.state}
+
+
+class Training:
+    def __init__(self, access: Access, logging: Logging, paging: Paging) -> None:
+        self._access, self._logging, self._paging = access, logging, paging
+        self.jobs: list[TrainingJob] = []
+        self.refusal: tuple[int, str] | None = None
+        self._waiting: queue.SimpleQueue[TrainingJob] = queue.SimpleQueue()
+
+    def take(self, timeout: float | None) -> TrainingJob | None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            try:
+                job = self._waiting.get(timeout=None if deadline is None else max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                return None
+            with job._lock:
+                if job.state not in _ENDINGS:
+                    job._taken = True
+                    return job
+
+    def route(self, request: Request) -> Call | None:
+        if not (at := _ROUTE.fullmatch(request.path)):
+            return None
+        methods = {
+            ("POST", False, False): ("create", self._create),
+            ("GET", False, False): ("list", self._list),
+            ("GET", True, False): ("get", self._get),
+            ("POST", True, True): ("cancel", self._cancel),
+        }
+        if not (found := methods.get((request.method, bool(at["id"]), bool(at["verb"])))):
+            return None
+        verb, method = found
+
+        def run() -> Reply:
+            if request.origin.startswith("https:") and not request.origin.startswith(f"https://{at['region']}-aipl"):
+                raise Refusal(400, f"The provided location ID {at['region']} doesn't match the endpoint.")
+            self._access.require(request.account, f"aiplatform.{at['kind']}.{verb}")
+            return Reply.json(method(request, at))
+
+        return Call(f"job_{verb}", run, name=at["id"], error=rpc_error)
+
+    def _create(self, request: Request, at: re.Match[str]) -> Json:
+        body, kind = request.json(), at["kind"]
+        for field, kind_of_value in (("displayName", str), (_KINDS[kind], dict)):
+            if not (body.get(field) and isinstance(body[field], kind_of_value)):
+                raise Refusal(400, f"List of found errors:\t1.Field: {field}; Message: Required field is not set.")
+        spec = body[_KINDS[kind]]
+        account = spec.get("serviceAccount") or spec.get("service_account")
+        if account and not self._access.allows(request.account, "iam.serviceAccounts.actAs"):
+            raise Refusal(400, f"You do not have permission to act as service_account: {account}.")
+        if refusal := self.refusal:
+            raise Refusal(*refusal)
+        job = TrainingJob(at["project"], at["region"], kind, body, self._logging)
+        reply = job._resource(kind)
+        self.jobs.append(job)
+        self._waiting.put(job)
+        return reply
+
+    def _within(self, at: re.Match[str]) -> list[TrainingJob]:
+        kinds = (at["kind"], "trainingPipelines" if at["kind"] == "customJobs" else None)
+        return [job for job in self.jobs if (job.project, job.region) == at.group(1, 2) and job.kind in kinds]
+
+    def _find(self, at: re.Match[str]) -> TrainingJob:
+        for job in self._within(at):
+            if job.id == at["id"]:
+                return job
+        raise Refusal(404, f"The {at['kind'][0].upper()}{at['kind'][1:-1]} does not exist.")
+
+    def _get(self, request: Request, at: re.Match[str]) -> Json:
+        return self._find(at)._resource(at["kind"])
+
+    def _cancel(self, request: Request, at: re.Match[str]) -> Json:
+        self._find(at)._cancel()
+        return {}
+
+    def _list(self, request: Request, at: re.Match[str]) -> Json:
+        """Newest first. A page's token is the id of the job that it starts with, so new jobs shift nothing."""
+        wanted = _filters.parse(request.query.get("filter", ""))
+        start = request.query.get("pageToken")
+        jobs = self._within(at)
+        if start:
+            ids = [job.id for job in jobs]
+            if start not in ids:
+                raise Refusal(400, "Invalid page token.")
+            jobs = jobs[: ids.index(start) + 1]
+        found = [item for job in reversed(jobs) if wanted(item := job._resource(at["kind"]))]
+        size = min(number(request.query, "pageSize") or self._paging.size, self._paging.size)
+        reply: Json = {at["kind"]: found[:size]} if found else {}
+        if found[size:]:
+            reply["nextPageToken"] = found[size]["name"].rpartition("/")[2]
+        return reply
