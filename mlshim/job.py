@@ -25,24 +25,31 @@ class Job:
     is_chief: bool
     """True in one process of the job, under torchrun and Lightning too."""
     trial: str | None
+    # A pickle from before these fields reads the class's defaults.
+    rank: int = 0
+    """This process's number among those that torchrun, Lightning or the like started. 0 without a launcher."""
+    local_rank: int = 0
+    world_size: int = 1
 
 
 def current_job() -> Job:
     """Describe this process's job, from the environment and the command line."""
     tf_config, cluster_spec = identity.read_spec("TF_CONFIG"), identity.read_spec("CLUSTER_SPEC")
-    spec = cluster_spec if cluster_spec.type else tf_config
+    spec = identity.task_spec()
     role, index, rank = identity.role_of(spec.type), spec.index, identity.global_rank()
     if rank is None:
         # In a cluster with no chief, TensorFlow gives the first worker that duty.
         has_chief = any(identity.role_of(kind) == "chief" for kind in spec.cluster)
         is_chief = index == 0 and (role == "chief" or (role == "worker" and bool(spec.cluster) and not has_chief))
-        is_chief = is_chief and not identity.whole_number(identity.variable("NODE_RANK"), "NODE_RANK")
+        is_chief = is_chief and not identity.number("NODE_RANK")
     else:
         is_chief = rank == 0
-    local_rank = identity.unranked_local_rank()
-    is_chief = is_chief and not local_rank
+    own_rank, own_local_rank, world_size = identity.ranks()
+    is_chief = is_chief and not own_rank
     if spec.type is None:
-        role, index = "chief" if is_chief else "worker", local_rank or rank or 0
+        role, index = "chief" if is_chief else "worker", own_rank
+    elif role == "chief" and own_rank:
+        role, index = "worker", own_rank  # The ranks on the primary replica all inherit its task.
     platform = identity.platform_of(tf_config)
     job_name = (tf_config.job or {}).get("job_name")
     directory = identity.job_dir()
@@ -58,4 +65,7 @@ def current_job() -> Job:
         index=index,
         is_chief=is_chief,
         trial=identity.variable("CLOUD_ML_TRIAL_ID") or cluster_spec.trial or tf_config.trial,
+        rank=own_rank,
+        local_rank=own_local_rank,
+        world_size=world_size,
     )

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import sys
+import time
 
 import pytest
 
@@ -19,6 +20,10 @@ POOLS = ("workerpool0", "workerpool1", "workerpool2")
 def spec(kind, index=0, cluster=(), job=None, **task):
     whole = {"cluster": {role: ["a:2222"] for role in cluster}, "task": {"type": kind, "index": index, **task}}
     return json.dumps({**whole, "environment": "cloud", **({} if job is None else {"job": job})})
+
+
+def ranked(rank, local_rank, world_size):
+    return {"rank": rank, "local_rank": local_rank, "world_size": world_size}
 
 
 def helper(role, index=0):
@@ -67,19 +72,29 @@ ENVIRONMENTS = {
     "vertex evaluator": ({**VERTEX, "CLUSTER_SPEC": spec("workerpool3", 0, POOLS)}, ON_VERTEX | helper("evaluator")),
     "vertex single VM, job as text": ({**VERTEX, "CLUSTER_SPEC": spec("chief", 0, ["chief"], "{}")}, ON_VERTEX),
     "vertex launcher's TF_CONFIG": ({**VERTEX, "TF_CONFIG": spec("chief", 0, ["chief"], "{}")}, ON_VERTEX),
-    "torchrun rank 0": ({**TORCHRUN, "RANK": "0"}, {}),
-    "torchrun rank 3": ({**TORCHRUN, "RANK": "3"}, helper("worker", 3)),
+    "torchrun rank 0": ({**TORCHRUN, "RANK": "0", "LOCAL_RANK": "0"}, ranked(0, 0, 4)),
+    "torchrun rank 3": ({**TORCHRUN, "RANK": "3"}, helper("worker", 3) | ranked(3, 1, 4)),
     "torchrun's second process on the primary": (
-        {**VERTEX, **TORCHRUN, "RANK": "1", "CLUSTER_SPEC": spec("workerpool0", 0, POOLS)},
-        ON_VERTEX | {"is_chief": False},
+        {**VERTEX, **TORCHRUN, "RANK": "1", "LOCAL_WORLD_SIZE": "2", "CLUSTER_SPEC": spec("workerpool0", 0, POOLS)},
+        ON_VERTEX | helper("worker", 1) | ranked(1, 1, 4),
     ),
-    "lightning's first process": ({"LOCAL_RANK": "0", "NODE_RANK": "0", "WORLD_SIZE": "2"}, {}),
-    "lightning's second process": ({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "2"}, helper("worker", 1)),
-    "a process that lightning spawns": ({"LOCAL_RANK": "2"}, helper("worker", 2)),
-    "lightning's second machine": ({"LOCAL_RANK": "0", "NODE_RANK": "1", "WORLD_SIZE": "4"}, helper("worker")),
+    "a replica that vertex gives a RANK": (
+        {**VERTEX, "RANK": "1", "WORLD_SIZE": "2", "CLUSTER_SPEC": spec("workerpool1", 0, POOLS)},
+        ON_VERTEX | helper("worker") | ranked(1, 0, 2),
+    ),
+    "lightning's first process": ({"LOCAL_RANK": "0", "NODE_RANK": "0", "WORLD_SIZE": "2"}, ranked(0, 0, 2)),
+    "lightning's second process": (
+        {"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "2"},
+        helper("worker", 1) | ranked(1, 1, 2),
+    ),
+    "a process that lightning spawns": ({"LOCAL_RANK": "2"}, helper("worker", 2) | ranked(2, 2, 3)),
+    "lightning's second machine": (
+        {"LOCAL_RANK": "0", "NODE_RANK": "1", "WORLD_SIZE": "4"},
+        helper("worker", 2) | ranked(2, 0, 4),
+    ),
     "lightning's second process, with the primary's RANK": (
         {**VERTEX, **TORCHRUN, "RANK": "0", "CLUSTER_SPEC": spec("workerpool0", 0, POOLS)},
-        ON_VERTEX | {"is_chief": False},
+        ON_VERTEX | helper("worker", 1) | ranked(1, 1, 4),
     ),
     "some other program's RANK": ({"RANK": "captain"}, {}),
 }
@@ -145,12 +160,28 @@ def test_lightnings_processes_do_not_share_their_files_names(given):
     names = set()
     for local_rank in "012":
         given({"LOCAL_RANK": local_rank})
-        names.add(identity.attempt_name())
+        names.add(identity.current().name)
     assert len(names) == 3
 
 
+@pytest.mark.parametrize(
+    "env", [{}, {**TORCHRUN, "RANK": "12"}, {"LOCAL_RANK": "2"}, {**VERTEX, "TORCHELASTIC_RESTART_COUNT": "1"}]
+)
+def test_a_files_name_says_whose_it_is(given, env):
+    given(env)
+    own = identity.current()
+    assert identity.Identity.parse(f"{own.name}.hang-1.report.json") == own == identity.current()
+    assert time.time() - 3600 < own.started <= time.time()
+
+
+def test_a_rank_that_torchrun_restarts_is_a_new_attempt(given):
+    first = identity.current()
+    given({"TORCHELASTIC_RESTART_COUNT": "2"})
+    assert identity.current().attempt != first.attempt and identity.current().slot == first.slot
+
+
 def test_a_malformed_rank_is_named(given, caplog):
-    assert given({"WORLD_SIZE": "4", "RANK": "-1"}) == LAPTOP
+    assert given({"WORLD_SIZE": "4", "RANK": "-1"}) == dataclasses.replace(LAPTOP, world_size=4)
     assert "RANK" in caplog.text
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlshim import job
 from mlshim._core import credentials, google_errors, identity
-from mlshim._core.credentials import Identity
+from mlshim._core.credentials import Login
 from mlshim._core.secrets import redact
 from mlshim.findings import Finding
 
@@ -46,18 +46,18 @@ def _fetch_token(signer: Any) -> None:
     signer.refresh(Request())
 
 
-def _name(identity: Identity) -> str:
-    return identity.account or "your own account"
+def _name(login: Login) -> str:
+    return login.account or "your own account"
 
 
-def _as_self(own: Identity) -> Finding:
+def _as_self(own: Login) -> Finding:
     detail = f"signed in as {_name(own)}"
     if not identity.inside_job():
         detail += " (a job may run as another account: test that one with --service-account)"
     return Finding("credentials", "ok", detail)
 
 
-def _impersonate(own: Identity, account: str) -> Identity:
+def _impersonate(own: Login, account: str) -> Login:
     from google.auth import impersonated_credentials
 
     signer = impersonated_credentials.Credentials(
@@ -69,10 +69,10 @@ def _impersonate(own: Identity, account: str) -> Identity:
     _fetch_token(signer)
     # Google's own service agents live in projects named gcp-sa-*, where no job runs.
     home = re.fullmatch(r".+@(?!gcp-sa-)(.+)\.iam\.gserviceaccount\.com", account)
-    return Identity(signer, own.project or (home[1] if home else None))
+    return Login(signer, own.project or (home[1] if home else None))
 
 
-def _cannot_impersonate(own: Identity, account: str, body: str) -> Finding:
+def _cannot_impersonate(own: Login, account: str, body: str) -> Finding:
     reply = google_errors.read_reply(body)
     said = redact(reply.message)[:300]
     if reply.reason == "SERVICE_DISABLED":
@@ -87,12 +87,12 @@ def _cannot_impersonate(own: Identity, account: str, body: str) -> Finding:
     return Finding("credentials", "fail", f"{_name(own)} cannot act as {account}: {said}", fix)
 
 
-def _project(identity: Identity) -> Finding:
+def _project(login: Login) -> Finding:
     if project := job.current_job().project:
         return Finding("project", "ok", f"{project}, from CLOUD_ML_PROJECT_ID")
     fix = "run `gcloud config set project PROJECT_ID`, or set CLOUD_ML_PROJECT_ID"
-    if identity.project is None:
+    if login.project is None:
         return Finding("project", "warn", "the credentials name no project, and Cloud Logging needs one", fix)
-    if google_errors.is_tenant(identity.project):
-        return Finding("project", "warn", f"{identity.project} looks like Google's tenant project, not yours", fix)
-    return Finding("project", "ok", f"{identity.project}, from the credentials")
+    if google_errors.is_tenant(login.project):
+        return Finding("project", "warn", f"{login.project} looks like Google's tenant project, not yours", fix)
+    return Finding("project", "ok", f"{login.project}, from the credentials")

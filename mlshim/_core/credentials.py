@@ -38,7 +38,7 @@ class NoCredentials(Exception):
 
 
 @dataclass(frozen=True)
-class Identity:
+class Login:
     credentials: Any
     project: str | None
     """The credentials' own project, which in a Vertex job is Google's tenant project and not the user's."""
@@ -55,11 +55,11 @@ def account_of(credentials: Any) -> str | None:
 
 
 _lock = threading.Lock()
-_lookups: dict[tuple[str | None, ...], tuple[float, Background[Identity]]] = {}
-_assumed: Identity | None = None
+_lookups: dict[tuple[str | None, ...], tuple[float, Background[Login]]] = {}
+_assumed: Login | None = None
 
 
-def _find() -> Identity:
+def _find() -> Login:
     import google.auth
     from google.auth.transport.requests import Request
 
@@ -67,13 +67,13 @@ def _find() -> Identity:
     # google-auth warns about user credentials without a quota project, which work for everything that we do.
     warnings.filterwarnings("ignore", "Your application has authenticated using end user credentials")
     try:
-        return Identity(*google.auth.default(scopes=SCOPES, request=Request()))
+        return Login(*google.auth.default(scopes=SCOPES, request=Request()))
     except Exception as exc:
         reason = redact(str(exc.args[0] if exc.args else exc)).split(" To set up", 1)[0].rstrip(". ")
         raise NoCredentials(f"no usable Google credentials ({reason})") from None
 
 
-def lookup(timeout: float = LOOKUP_SECONDS) -> Identity:
+def lookup(timeout: float = LOOKUP_SECONDS) -> Login:
     """The application default credentials, within `timeout` seconds. A slow look-up goes on for the next caller."""
     if _assumed is not None:
         return _assumed
@@ -96,13 +96,13 @@ def lookup(timeout: float = LOOKUP_SECONDS) -> Identity:
     return lookup(timeout)
 
 
-def assume(identity: Identity | None) -> None:
-    """Make every later look-up in this process answer with `identity`, or with None the default again."""
+def assume(login: Login | None) -> None:
+    """Make every later look-up in this process answer with `login`, or with None the default again."""
     global _assumed
-    _assumed = identity
+    _assumed = login
 
 
-def assumed() -> Identity | None:
+def assumed() -> Login | None:
     return _assumed
 
 

@@ -1,7 +1,8 @@
-"""What the platform says about this process: its variables, and the flags that the service adds."""
+"""Who this process is, by the platform's variables and flags: its task, attempt and rank, and its files' names."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -12,9 +13,58 @@ from typing import Any, Literal
 
 from mlshim._core import notices, settings
 
-_POOL_ROLES = {"workerpool0": "chief", "workerpool1": "worker", "workerpool2": "ps", "workerpool3": "evaluator"}
+ROLES = ("chief", "worker", "ps", "evaluator")  # In the order of Vertex AI's worker pools.
+OWN_FOLDER = "mlshim"
+_POOL_ROLES = {f"workerpool{position}": role for position, role in enumerate(ROLES)}
 _ROLE_POOLS = {role: pool for pool, role in _POOL_ROLES.items()}
+_STEM = re.compile(r"(.*?)(?:-rank([0-9]{1,9}))?(?:-local([0-9]{1,9}))?", re.DOTALL)
 _LEVELS = {"DEBUG": 10, "INFO": 20, "WARN": 30, "WARNING": 30, "ERROR": 40, "CRITICAL": 50, "FATAL": 50}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """One start of one process of a job. Every file that it leaves begins with its `name`."""
+
+    task: str
+    """The replica, spelled as its service spells it in logs."""
+    attempt: str
+    rank: int | None = None
+    local_rank: int = 0
+    """Only where `rank` does not tell the processes of one machine apart, as under Lightning."""
+
+    @classmethod
+    def parse(cls, file_name: str) -> Identity:
+        """Whose file this is. Any text gives some answer."""
+        stem, attempt, *_ = *file_name.split(".", 2), ""
+        match = _STEM.fullmatch(stem)
+        assert match is not None
+        return cls(match[1], attempt, None if match[2] is None else int(match[2]), int(match[3] or 0))
+
+    @property
+    def name(self) -> str:
+        stem = self.task + ("" if self.rank is None else f"-rank{self.rank}")
+        stem += f"-local{self.local_rank}" if self.local_rank else ""
+        return ".".join(re.sub(r"[^\w-]", "_", part) for part in (stem, self.attempt))
+
+    @property
+    def slot(self) -> tuple[str, int, int]:
+        """What stays the same from one attempt to the next. It sorts ranks by number."""
+        return self.task, -1 if self.rank is None else self.rank, self.local_rank
+
+    @property
+    def started(self) -> float | None:
+        """When the attempt began, in Unix seconds."""
+        from datetime import datetime
+
+        if match := re.match(r"([0-9]{8}T[0-9]{6})([0-9]{3})?Z", self.attempt):
+            with contextlib.suppress(ValueError):
+                return datetime.strptime(f"{match[1]}Z", "%Y%m%dT%H%M%S%z").timestamp() + int(match[2] or 0) / 1000
+        return None
+
+    def __str__(self) -> str:
+        if self.local_rank:
+            return f"{self.task} local rank {self.local_rank}".strip()
+        return self.task if self.rank is None else f"{self.task} rank {self.rank}".strip()
 
 
 @dataclass(frozen=True)
@@ -82,9 +132,23 @@ def role_of(kind: str | None) -> str:
     return "chief" if kind in (None, "master") else _POOL_ROLES.get(str(kind), str(kind))
 
 
+def task_spec() -> _Spec:
+    cluster_spec = read_spec("CLUSTER_SPEC")
+    return cluster_spec if cluster_spec.type else read_spec("TF_CONFIG")
+
+
+def is_parameter_server() -> bool:
+    """Such a task waits for ever by design, and every healthy job ends by stopping it."""
+    return role_of(task_spec().type) == "ps"
+
+
+def number(name: str) -> int | None:
+    return whole_number(variable(name), name)
+
+
 def global_rank() -> int | None:
     """This process's rank under torchrun, whose processes all inherit one replica's CLUSTER_SPEC."""
-    return whole_number(variable("RANK"), "RANK") if variable("WORLD_SIZE") else None
+    return number("RANK") if variable("WORLD_SIZE") else None
 
 
 def unranked_local_rank() -> int:
@@ -92,10 +156,29 @@ def unranked_local_rank() -> int:
 
     Lightning sets no RANK. If there is one, it is the machine's, which Vertex AI gives to each replica.
     """
-    is_machines = (variable("NODE_RANK") or variable("CLUSTER_SPEC")) and not variable("LOCAL_WORLD_SIZE")
-    if global_rank() is not None and not is_machines:
+    if global_rank() is not None and not _rank_is_the_machines():
         return 0
-    return whole_number(variable("LOCAL_RANK"), "LOCAL_RANK") or 0
+    return number("LOCAL_RANK") or 0
+
+
+def ranks() -> tuple[int, int, int]:
+    """This process's rank, its rank on its machine, and the number of ranks."""
+    rank, local, size = global_rank(), number("LOCAL_RANK") or 0, number("WORLD_SIZE") or 1
+    if rank is None or (variable("LOCAL_RANK") and _rank_is_the_machines()):
+        machine = number("NODE_RANK") or rank or 0
+        trainers = (hosts for kind, hosts in task_spec().cluster.items() if role_of(kind) in ("chief", "worker"))
+        machines = max(sum(len(hosts) for hosts in trainers if isinstance(hosts, list)), machine + 1)
+        rank = machine * max(size // machines, local + 1) + local
+    # Once there is a group it knows best: `torch.multiprocessing.spawn` sets no variable at all.
+    group = sys.modules.get("torch.distributed")
+    if getattr(group, "is_initialized", bool)():
+        assert group is not None
+        rank, size = group.get_rank(), group.get_world_size()
+    return rank, local, max(size, rank + 1)
+
+
+def _rank_is_the_machines() -> bool:
+    return bool(variable("NODE_RANK") or variable("CLUSTER_SPEC")) and not variable("LOCAL_WORLD_SIZE")
 
 
 def platform_of(tf_config: _Spec) -> Literal["local", "ai-platform", "vertex"]:
@@ -138,23 +221,23 @@ def log_level(text: str | None) -> int | None:
     return _LEVELS.get((text or "").strip().upper())
 
 
-def task_name() -> str:
-    """This replica's name, spelled as its service spells it in logs."""
-    cluster_spec, tf_config = read_spec("CLUSTER_SPEC"), read_spec("TF_CONFIG")
-    if cluster_spec.type:
-        return f"{_ROLE_POOLS.get(role_of(cluster_spec.type), cluster_spec.type)}-{cluster_spec.index}"
-    if tf_config.type:
-        return f"{tf_config.type}-replica-{tf_config.index}"
-    return "workerpool0-0" if platform_of(tf_config) == "vertex" else "master-replica-0"
+def task_name(kind: str, index: int, *, vertex: bool) -> str:
+    """A replica's name, spelled as its service spells it in logs."""
+    return f"{pool_name(kind)}-{index}" if vertex else f"{kind}-replica-{index}"
 
 
-def attempt_name() -> str:
-    """A file name for this task and attempt. Processes started from here on inherit the attempt."""
-    rank = global_rank()
-    task = task_name() if rank is None else f"{task_name()}-rank{rank}"
-    if local_rank := unranked_local_rank():
-        task += f"-local{local_rank}"
-    return re.sub(r"[^\w.-]", "_", f"{task}.{settings.attempt()}")
+def pool_name(kind: str) -> str:
+    return _ROLE_POOLS.get(role_of(kind), kind)
+
+
+def current() -> Identity:
+    """This process's. Processes started from here on inherit the attempt."""
+    spec = task_spec()
+    vertex = bool(read_spec("CLUSTER_SPEC").type) or (not spec.type and platform_of(spec) == "vertex")
+    task = task_name(spec.type or "master", spec.index if spec.type else 0, vertex=vertex)
+    # torchrun starts its ranks again from one environment, and their files must not replace the earlier ones.
+    attempt = settings.attempt(number("TORCHELASTIC_RESTART_COUNT") or 0)
+    return Identity(task, attempt, global_rank(), unranked_local_rank())
 
 
 def own_dir(directory: str | None = None) -> str | None:
@@ -166,4 +249,16 @@ def own_dir(directory: str | None = None) -> str | None:
     # Vertex deploys everything under <base>/model/, and logs must not ship with a model.
     if directory.endswith("/model") and directory == (variable("AIP_MODEL_DIR") or "").rstrip("/"):
         directory = directory.removesuffix("/model")
-    return f"{directory}/mlshim"
+    return f"{directory}/{OWN_FOLDER}"
+
+
+def possible_own_dirs(directory: str) -> list[str]:
+    """Where `own_dir` may have been, for a reader who lacks the job's variables, the likeliest first."""
+    base = directory.rstrip("/")
+    above, _, last = base.rpartition("/")
+    beside = [f"{above or '.'}/{OWN_FOLDER}"] if last == "model" else []
+    return [f"{base}/{OWN_FOLDER}", *beside, *([base] if last == OWN_FOLDER else [])]
+
+
+def is_in_own_dir(path: str) -> bool:
+    return path.split("/")[-2:-1] == [OWN_FOLDER]

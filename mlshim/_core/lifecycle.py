@@ -143,7 +143,7 @@ def is_main_process() -> bool:
     """Whether this is the trainer's main process. The first to ask claims it, and its descendants inherit that."""
     if is_command_line_tool() or (_MAIN_PID not in os.environ and in_multiprocessing_child()):
         return False
-    identity.attempt_name()  # Fixed now, so that workers share it.
+    identity.current()  # Fixed now, so that workers share it.
     return os.environ.setdefault(_MAIN_PID, str(os.getpid())) == str(os.getpid())
 
 

@@ -100,10 +100,11 @@ def preemption_deadline() -> float:
     return _seconds("MLSHIM_PREEMPTION_DEADLINE") or 20.0
 
 
-def attempt() -> str:
+def attempt(restarts: int = 0) -> str:
     """What tells this start of the task from a retry. The first call fixes it, and later processes inherit it."""
-    fresh = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
-    return os.environ.setdefault("_MLSHIM_ATTEMPT", fresh)
+    seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
+    fresh = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(seconds))}{milliseconds:03}Z-{os.urandom(3).hex()}"
+    return os.environ.setdefault(f"_MLSHIM_ATTEMPT{restarts or ''}", fresh)
 
 
 def may_be_in_job() -> bool:

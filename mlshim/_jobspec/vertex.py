@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlshim._core.errors import UserError
+from mlshim._core.identity import ROLES
 from mlshim._jobspec import gcloud
 from mlshim._jobspec.legacy import custom_container
 from mlshim._jobspec.submission import LocalPackage, Pool, Submission, limit
@@ -15,7 +16,6 @@ from mlshim._jobspec.submission import LocalPackage, Pool, Submission, limit
 FLAGS = ("--worker-pool-spec", "--python-package-uris", "--args", "--config", "--display-name", "--region")
 IDLE_FLAGS = ("--command", "--labels", "--network", "--service-account", "--persistent-resource-id", *gcloud.KMS_FLAGS)
 SWITCHES = ("--enable-web-access", "--enable-dashboard-access")
-ROLES = ("chief", "worker", "ps", "evaluator")
 
 _SPEC_KEYS = (
     *("replica-count", "machine-type", "accelerator-type", "accelerator-count"),

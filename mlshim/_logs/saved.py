@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from mlshim._core import identity
@@ -16,6 +17,8 @@ from mlshim._logs.target import Target
 SUFFIX = ".log.jsonl"
 VERSION = 1
 _PART_BYTES = 16 * 2**20
+_MOST_BYTES = 256 * 2**20
+_MOST_LINE_BYTES = 2**20
 
 
 class SavedLog:
@@ -73,19 +76,33 @@ class SavedLog:
         self._part, self._size = self._part + 1, 0
 
 
-def read(path: str) -> list[dict[str, Any]]:
-    """The entries of one saved log, each once. For convenience each has its `message` at the top level too."""
+def read(path: str) -> Iterator[dict[str, Any]]:
+    """The entries of one saved log, each once. For convenience each has its `message` at the top level too.
+
+    Lines that cannot be read raise ValueError, but only after all the others have been given.
+    """
     from mlshim._files.opening import gfile_open
 
-    entries: dict[str, dict[str, Any]] = {}
+    seen: set[int] = set()
+    size, damaged, other_version = 0, 0, None
     with gfile_open(path, "rb") as file:
-        for line in file:
+        while line := file.readline(_MOST_LINE_BYTES):
+            if (size := size + len(line)) > _MOST_BYTES:
+                raise ValueError(f"it is over {_MOST_BYTES >> 20} MiB, which no saved log is")
             try:
-                entry = json.loads(line)
-                if (version := entry["version"]) == VERSION:
-                    entries[entry["insertId"]] = {**entry, "message": entry["jsonPayload"]["message"]}
-            except (ValueError, KeyError, TypeError):
-                continue  # The writer died in the middle of this line.
-            if version != VERSION:
-                raise ValueError(f"it has version {version!r}, and this mlshim reads {VERSION}: upgrade mlshim")
-    return list(entries.values())
+                entry = json.loads(line.decode(errors="replace").removeprefix("\ufeff"))
+                if entry["version"] != VERSION:
+                    other_version = repr(entry["version"])[:20]
+                    continue
+                key, entry["message"] = hash(entry["insertId"]), str(entry["jsonPayload"]["message"])
+            except (ValueError, KeyError, TypeError, RecursionError):
+                # A line with no end was cut short by its writer's death, or is too long and counts at its end.
+                damaged += line.endswith(b"\n") and not line.isspace()
+                continue
+            if key not in seen:
+                seen.add(key)
+                yield entry
+    if other_version:
+        raise ValueError(f"it has version {other_version}, and this mlshim reads {VERSION}: upgrade mlshim")
+    if damaged:
+        raise ValueError(f"{damaged} of its lines {'is' if damaged == 1 else 'are'} damaged")

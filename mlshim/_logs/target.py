@@ -75,8 +75,8 @@ def current(name: str | None = None, project: str | None = None, labels: Mapping
         name=name or DEFAULT_NAME,
         project=this.project if project is None else str(project),
         job_id=this.id or "local",
-        task=identity.task_name(),
-        attempt=identity.attempt_name(),
+        task=identity.current().task,
+        attempt=identity.current().name,
         labels=cleaned,
         own_dir=identity.own_dir(),
     )

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlshim._core.secrets import HIDDEN, is_secret_field, redact
+from mlshim._core.text import encodable
 
 # An entry may weigh 256 KiB, labels included.
 MOST_BYTES = 220_000
@@ -30,7 +31,7 @@ def clean_text(text: str, most: int = MOST_BYTES) -> str:
     text = redact(text)
     if len(text) > most:
         text = cut(text, most)
-    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+    return encodable(text)
 
 
 def clean_field(name: str, text: str) -> str:

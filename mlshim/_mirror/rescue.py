@@ -130,7 +130,7 @@ def _upload(path: str, address: str) -> str | None:
     """Returns where the file is now. Its writer could not read the bucket, so it has no claim to replace anything."""
     from mlshim._core import identity
 
-    beside = f"{address}.found-{identity.attempt_name()}"
+    beside = f"{address}.found-{identity.current().name}"
     try:
         if _store_if_absent(path, address):
             return address

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from mlshim._core import identity
 from mlshim._core.errors import UserError
 from mlshim._jobspec.submission import Submission
 from mlshim._storage.store import PARTS
@@ -85,7 +86,7 @@ def succeeded(request: Record) -> bool:
 def is_mlshims(url: str) -> bool:
     """A report, a saved log or part of an upload, which is no output of the trainer's."""
     name = url.split("/", 3)[3]
-    return name.startswith(PARTS) or name.split("/")[-2:-1] == ["mlshim"]
+    return name.startswith(PARTS) or identity.is_in_own_dir(name)
 
 
 def locate_packages(submission: Submission, cloud: LocalCloud, scratch: Path) -> list[Path | None]:

@@ -9,8 +9,8 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlshim._core import identity
 from mlshim._jobspec.submission import Pool, Submission, limit
-from mlshim._jobspec.vertex import ROLES
 from mlshim.findings import Finding
 from mlshim.testing import LocalCloud
 
@@ -74,11 +74,11 @@ def _legacy_task(submission: Submission, addresses: dict[str, list[str]], pool: 
         "CLOUD_ML_JOB_ID": submission.name,
         "CLOUD_ML_PROJECT_ID": submission.project or LocalCloud.project,
     }
-    return Task(f"{pool.role}-replica-{index}", pool, env)
+    return Task(identity.task_name(pool.role, index, vertex=False), pool, env)
 
 
 def _vertex_task(submission: Submission, addresses: dict[str, list[str]], pool: Pool, index: int) -> Task:
-    names = {role: f"workerpool{ROLES.index(role)}" for role in addresses}
+    names = {role: identity.pool_name(role) for role in addresses}
     cluster = {names[role]: hosts for role, hosts in addresses.items()}
     task = {"type": names[pool.role], "index": index}
     env = {
@@ -92,7 +92,7 @@ def _vertex_task(submission: Submission, addresses: dict[str, list[str]], pool: 
     if submission.output:
         folders = {"AIP_MODEL_DIR": "model", "AIP_CHECKPOINT_DIR": "checkpoints", "AIP_TENSORBOARD_LOG_DIR": "logs"}
         env.update({name: f"{submission.output.rstrip('/')}/{folder}/" for name, folder in folders.items()})
-    return Task(f"{names[pool.role]}-{index}", pool, env)
+    return Task(identity.task_name(pool.role, index, vertex=True), pool, env)
 
 
 def cloud_variables(cloud: LocalCloud) -> dict[str, str]:

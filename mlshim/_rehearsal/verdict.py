@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from mlshim._core.secrets import redact
+from mlshim._core.text import encodable
 from mlshim._rehearsal import judge_cloud, judge_code, judge_ending, judge_flags, judge_paths
 from mlshim._rehearsal.evidence import Evidence
 from mlshim.findings import Finding, as_text
@@ -46,7 +47,7 @@ def conclude(findings: Sequence[Finding], evidence: Evidence | None, *, colour: 
             UNDECIDED,
         )
     text = "\n\n".join([*blocks, f"Verdict: {verdict}."])
-    return text.encode(errors="backslashreplace").decode(), status
+    return encodable(text), status
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,97 +1,152 @@
-"""Reads back what a job's tasks left in its job dir."""
+"""Reads back what a job's processes left in its job dir."""
 
 from __future__ import annotations
 
-import math
+import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlshim import fs
+from mlshim._core import identity, threads
+from mlshim._core.identity import Identity
 from mlshim._files.opening import gfile_open
 from mlshim._logs import saved
-from mlshim._reports import report as _report
-from mlshim._reports.report import Report
+from mlshim._reports import output
+from mlshim._reports.report import MOST_BYTES, SUFFIX, Report, from_json
+
+LOG_LINES = 10
+_ERROR_LINES = 50
+_LONGEST_ENTRY = 20_000
+_AT_ONCE = 32
+
+
+class Entry(NamedTuple):
+    timestamp: str
+    order: int
+    severity: str
+    message: str
 
 
 @dataclass
-class Task:
-    name: str
+class SavedLog:
+    """As much of a process's saved log as a verdict shows or judges, however long it is."""
+
+    count: int = 0
+    last: list[Entry] = field(default_factory=list)
+    errors: list[Entry] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)
+    """What mlshim's own checks said, such as why the log had to be saved."""
+
+    def add(self, stored: dict[str, Any]) -> None:
+        message = stored["message"]
+        if len(message) > _LONGEST_ENTRY:  # At a line's end, since half a secret would not be recognised.
+            start, end = message[: _LONGEST_ENTRY // 2], message[-_LONGEST_ENTRY // 2 :]
+            message = start.rpartition("\n")[0] + "\n[...]\n" + end.partition("\n")[2]
+        if "finding" in stored["jsonPayload"]:
+            self.findings.append(message)
+        elif output.LOG_FIELD not in stored["jsonPayload"]:
+            self.count += 1
+            entry = Entry(str(stored.get("timestamp"))[:40], self.count, str(stored.get("severity"))[:20], message)
+            self.last.append(entry)
+            if entry.severity in ("ERROR", "CRITICAL"):
+                self.errors.append(entry)
+        if len(self.last) + len(self.findings) > 200:
+            self.trim()
+
+    def merge(self, other: SavedLog) -> None:
+        self.count += other.count
+        self.last += other.last
+        self.errors += other.errors
+        self.findings += other.findings
+        self.trim()
+
+    def trim(self) -> None:
+        self.last = heapq.nlargest(LOG_LINES, self.last)[::-1]
+        self.errors = heapq.nlargest(_ERROR_LINES, self.errors)[::-1]
+        self.findings = list(dict.fromkeys(self.findings))[:LOG_LINES]
+
+
+@dataclass
+class Process:
+    """One attempt of one rank or task."""
+
+    identity: Identity
+    trial: str | None = None
     reports: list[Report] = field(default_factory=list)
-    """Oldest first, over all attempts."""
-    entries: list[dict[str, Any]] = field(default_factory=list)
-    """Its saved logs, oldest first."""
-    survived_until: float = -math.inf
-    """The job went on after any preemption before this time."""
+    """Oldest first."""
+    log: SavedLog = field(default_factory=SavedLog)
+    paths: list[str] = field(default_factory=list)
+    """Every file that it left."""
 
-    @property
-    def failure(self) -> Report | None:
-        """Its first failure. A stall that passed is none, and a thread's exception counts only if nothing else does."""
-        failures = [report for report in self.reports if report.outcome != "recovered"]
-        lasting = [each for each in failures if _is_own_fault(each) or each.time >= self.survived_until]
-        return min(lasting, key=_rank, default=None)
+    def __str__(self) -> str:
+        return f"trial {self.trial}, {self.identity}" if self.trial else str(self.identity)
 
 
-@dataclass
-class History:
-    tasks: list[Task]
-    """The one that failed first comes first."""
+class History(NamedTuple):
+    processes: list[Process]
     unreadable: list[str]
 
 
-def _is_own_fault(report: Report) -> bool:
-    return report.kind != "preempted" and report.known_cause != "lost-peer"
-
-
-def _fault_after_preemption(task: Task) -> float | None:
-    """When a later attempt of a preempted task failed for a reason of its own."""
-    preempted: set[str] = set()
-    for report in task.reports:
-        attempt = ".".join(report.name.split(".")[:2])
-        if report.kind == "preempted":
-            preempted.add(attempt)
-        elif preempted - {attempt} and _is_own_fault(report) and report.outcome == "ended":
-            return report.time
+def _listed(folders: Iterable[str]) -> list[str] | None:
+    """The paths in the first of these folders that is there."""
+    for folder in folders:
+        try:
+            return [f"{folder}/{name}" for name in sorted(fs.listdir(folder))]
+        except (FileNotFoundError, NotADirectoryError):
+            continue
     return None
 
 
-def _rank(report: Report | None) -> tuple[bool, float]:
-    return (True, math.inf) if report is None else (report.kind == "thread-exception", report.time)
-
-
-def _folders(job_dir: str) -> dict[str, str]:
-    """Where mlshim's files are, each with a label for its tasks. Raises OSError if the job dir cannot be listed."""
-    base = job_dir.rstrip("/")
-    above, _, last = base.rpartition("/")
-    beside = [f"{above or '.'}/mlshim"] if last == "model" else []  # On Vertex AI, where model/ may never be made.
-    for folder in (f"{base}/mlshim", *beside, *([base] if last == "mlshim" else [])):
-        if fs.isdir(folder):
-            return {folder: ""}
+def _paths(job_dir: str) -> dict[str | None, list[str]]:
+    """mlshim's files, by tuning trial. Raises OSError if the job dir cannot be listed."""
+    if (paths := _listed(identity.possible_own_dirs(job_dir))) is not None:
+        return {None: paths}
     trials = sorted((name for name in fs.listdir(job_dir) if name.isdecimal()), key=int)
-    return {f"{base}/{trial}/mlshim": f"trial {trial}, " for trial in trials if fs.isdir(f"{base}/{trial}/mlshim")}
+    folders = (identity.possible_own_dirs(f"{job_dir.rstrip('/')}/{trial}") for trial in trials)
+    return {
+        trial: paths or [] for trial, paths in zip(trials, threads.run_all(_listed, folders, _AT_ONCE), strict=True)
+    }
+
+
+def _read(path: str) -> tuple[Report | SavedLog | None, str | None]:
+    """What could be read of a file, and why the rest could not."""
+    found: Report | SavedLog | None = None
+    try:
+        if path.endswith(SUFFIX):
+            with gfile_open(path, "rb") as file:
+                found = from_json(file.read(MOST_BYTES + 1))
+        else:
+            found = SavedLog()
+            for entry in saved.read(path):
+                found.add(entry)
+    except (OSError, ValueError) as exc:
+        return found, f"{path}: {getattr(exc, 'strerror', None) or exc}"
+    return found, None
 
 
 def read(job_dir: str) -> History:
-    tasks: dict[str, Task] = {}
+    """Raises OSError if the job dir cannot be listed. A file that cannot be read hides no other."""
+    processes: dict[tuple[str | None, Identity], Process] = {}
+    owners: dict[str, Process] = {}
+    for trial, paths in _paths(job_dir).items():
+        for path in paths:
+            owner = Identity.parse(path.rpartition("/")[2])
+            is_read = path.endswith((SUFFIX, saved.SUFFIX))
+            if is_read or owner.started is not None:
+                process = processes.setdefault((trial, owner), Process(owner, trial))
+                process.paths.append(path)
+                if is_read:
+                    owners[path] = process
     unreadable = []
-    for folder, label in _folders(job_dir).items():
-        for name in sorted(fs.listdir(folder)):
-            path, task_name = f"{folder}/{name}", label + name.partition(".")[0]
-            try:
-                if name.endswith(".report.json"):
-                    with gfile_open(path, "rb") as file:
-                        report = _report.from_json(file.read())
-                    tasks.setdefault(task_name, Task(task_name)).reports.append(report)
-                elif name.endswith(saved.SUFFIX):
-                    entries = saved.read(path)
-                    tasks.setdefault(task_name, Task(task_name)).entries.extend(entries)
-            except (OSError, ValueError) as exc:
-                unreadable.append(f"{path}: {getattr(exc, 'strerror', None) or exc}")
-    for task in tasks.values():
-        task.reports.sort(key=lambda report: report.time)
-        task.entries.sort(key=lambda entry: str(entry.get("timestamp")))
-    for label in {name.rpartition(", ")[0] for name in tasks}:
-        trial = [task for name, task in tasks.items() if name.rpartition(", ")[0] == label]
-        faults = [when for task in trial if (when := _fault_after_preemption(task)) is not None]
-        for task in trial:
-            task.survived_until = min(faults, default=-math.inf)
-    return History(sorted(tasks.values(), key=lambda task: _rank(task.failure)), unreadable)
+    for process, (found, problem) in zip(owners.values(), threads.run_all(_read, owners, _AT_ONCE), strict=True):
+        if isinstance(found, Report):
+            process.reports.append(found)
+        elif found is not None:
+            process.log.merge(found)
+        if problem:
+            unreadable.append(problem)
+    for process in processes.values():
+        process.reports.sort(key=lambda report: report.time)
+    in_order = sorted(processes.values(), key=lambda each: (int(each.trial or 0), each.identity.slot))
+    return History(in_order, unreadable)

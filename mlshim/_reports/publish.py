@@ -12,9 +12,9 @@ from collections import deque
 from mlshim._core import identity, memory, notices, parent_link, threads
 from mlshim._core.secrets import redact
 from mlshim._reports import output
-from mlshim._reports import report as _report
 from mlshim._reports.output import KEPT
-from mlshim._reports.report import Report
+from mlshim._reports.report import Report, as_json, cleaned, versions
+from mlshim._reports.text import report_text
 
 SECONDS = 20.0
 
@@ -31,7 +31,7 @@ def show(report: Report) -> None:
     if report.outcome == "recovered":
         _say("mlshim: the job is making progress again\n")
     else:
-        _say(f"\n{_report.as_text(report)}")
+        _say(f"\n{report_text(report)}")
 
 
 def store(report: Report, own_dir: str | None, seconds: float) -> None:
@@ -42,8 +42,8 @@ def store(report: Report, own_dir: str | None, seconds: float) -> None:
         from mlshim._storage import own
 
         deadline = time.monotonic() + seconds
-        own.put(f"{path}.txt", _report.as_text(report).encode(), seconds)
-        own.put(f"{path}.json", _report.as_json(report).encode(), max(deadline - time.monotonic(), 1.0))
+        own.put(f"{path}.txt", report_text(report).encode(), seconds)
+        own.put(f"{path}.json", as_json(report).encode(), max(deadline - time.monotonic(), 1.0))
     except Exception as exc:
         _say(redact(f"mlshim: the report could not be saved in {own_dir}: {exc}\n"))
     else:
@@ -58,21 +58,21 @@ def log(report: Report) -> None:
 
         severity = "CRITICAL" if report.outcome == "ended" else "ERROR"
         about = {"kind": report.kind, "known_cause": report.known_cause, "status": report.status, "name": report.name}
-        delivery.submit(severity, _report.as_text(report), {output.LOG_FIELD: about})
+        delivery.submit(severity, report_text(report), {output.LOG_FIELD: about})
 
 
 def publish(report: Report, seconds: float = SECONDS) -> None:
     """Never raises, and waits no longer than `seconds`, whichever destination is stuck."""
     try:
         report.peak_memory = memory.peak()
-        report.versions = _report.versions()
+        report.versions = versions()
         parent = parent_link.to_parent()
         if parent:
             parent.share_secrets()
-            if parent.hand_over(_report.as_json(report)):
+            if parent.hand_over(as_json(report)):
                 return
         report.output = output.last_lines(_redirected_output(), report)
-        ready = _report.cleaned(report)
+        ready = cleaned(report)
         deadline = time.monotonic() + seconds
         threads.Background(lambda: show(ready), "report", threads.Role.SIDE).wait(seconds / 8)
         threads.Background(lambda: log(ready), "report", threads.Role.SIDE).wait(seconds / 8)

@@ -1,4 +1,4 @@
-"""A report as data, and its two forms: text for people and JSON for programs."""
+"""What one process has to say about its trouble, as data, and its stored form."""
 
 from __future__ import annotations
 
@@ -10,19 +10,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import mlshim
-from mlshim._core import identity, memory
+from mlshim._core import identity
 from mlshim._core.secrets import redact
+from mlshim._core.text import printable
 
 VERSION = 1
+SUFFIX = ".report.json"
+MOST_BYTES = 2**22
 _LIBRARIES = ("tensorflow", "keras", "torch", "jax", "numpy", "protobuf", "google-cloud-storage")
 _LONGEST_LINE = 400
 _LONGEST_STACK = 70
+_MOST_STACKS = 100
 
 
 @dataclass
 class Report:
     kind: str
-    """exception, thread-exception, exit, signal, out-of-memory, hang or preempted."""
+    """exception, thread-exception, exit, signal, out-of-memory, hang or preempted.
+
+    Or "finding", for what goes wrong without stopping the job. That is the verdict only if nothing else happened.
+    """
     summary: str
     """What happened."""
     cause: str | None = None
@@ -39,12 +46,17 @@ class Report:
     status: int | None = None
     """The exit status, or minus the signal's number."""
     time: float = field(default_factory=time.time)
-    """When it happened; for a hang, when it was first reported."""
-    task: str = field(default_factory=lambda: identity.attempt_name().rpartition(".")[0])
-    name: str = field(default_factory=identity.attempt_name)
+    """When it happened; for a hang, when it was first reported. 0 where a log does not say."""
+    task: str = field(default_factory=lambda: identity.current().task)
+    name: str = field(default_factory=lambda: identity.current().name)
     """Its file name, before `.report`. A later report of the same name replaces it."""
     peak_memory: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    rank: int | None = field(default_factory=lambda: identity.current().rank)
+    where: str | None = None
+    """The innermost line of the user's own code, as "train.py:12, in step: loss.backward()"."""
+    echo: bool = False
+    """Whether it only follows from another process's trouble, as a lost peer or a launcher's summary does."""
 
     @property
     def headline(self) -> str:
@@ -71,70 +83,86 @@ def versions() -> dict[str, str]:
 
 def _shorten(text: str, most_lines: int) -> str:
     lines = [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in text.splitlines()]
-    if len(lines) > most_lines:
+    if len(lines) > most_lines + 1:  # So cutting twice changes nothing.
         head = most_lines // 3
         lines[head : head - most_lines] = [f"  ... {len(lines) - most_lines} lines left out ..."]
-    # A file name that is not UTF-8 must not stop the report from being written.
-    return "\n".join(lines).encode(errors="backslashreplace").decode()
+    return "\n".join(lines)
 
 
 def cleaned(report: Report) -> Report:
     """The report as it may be shown: redacted first, then cut, since half a secret would not be recognised."""
 
+    def safe(text: str) -> str:
+        return redact(printable(text))  # In this order, or a colour code could hide a secret from the redactor.
+
     def clean(text: str, most_lines: int = 12) -> str:
-        return _shorten(redact(text), most_lines)
+        return _shorten(safe(text), most_lines)
 
     def one_line(text: str) -> str:
-        return clean(" ".join(redact(text).split()))
+        return _shorten(" ".join(safe(text).split()), 1)
 
     return dataclasses.replace(
         report,
         summary=one_line(report.summary),
         cause=report.cause and one_line(report.cause),
+        where=report.where and one_line(report.where),
         fix=report.fix and clean(report.fix),
         notes=[clean(note) for note in report.notes],
         stacks=[
-            {"title": one_line(each["title"]), "text": clean(each["text"], _LONGEST_STACK)} for each in report.stacks
+            {"title": one_line(each["title"]), "text": clean(each["text"], _LONGEST_STACK)}
+            for each in report.stacks[:_MOST_STACKS]
         ],
         children=clean("\n".join(report.children), 20).splitlines(),
-        output=clean("\n".join(redact("\n".join(report.output)).splitlines()[-20:]), 20).splitlines(),
+        output=_shorten("\n".join(safe("\n".join(report.output)).splitlines()[-20:]), 20).splitlines(),
     )
 
 
-def timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
-
-
-def as_text(report: Report) -> str:
-    facts = [f"task {report.task}", timestamp(report.time)]
-    if report.status is not None:
-        facts.append(f"signal {-report.status}" if report.status < 0 else f"exit status {report.status}")
-    if report.peak_memory:
-        facts.append(f"peak memory {memory.size(report.peak_memory)}")
-    sections = [(each["title"], each["text"]) for each in report.stacks]
-    sections += [("Child processes", "\n".join(report.children)), ("Last output", "\n".join(report.output))]
-    blocks = ["\n".join([f"mlshim: {report.headline}", *([f"Fix: {report.fix}"] if report.fix else []), *report.notes])]
-    blocks += [f"{title}:\n  " + text.replace("\n", "\n  ") for title, text in sections if text]
-    blocks.append(", ".join(facts) + "\n" + ", ".join(f"{name} {number}" for name, number in report.versions.items()))
-    return "\n\n".join(blocks) + "\n"
+def as_dict(report: Report) -> dict[str, Any]:
+    return {"version": VERSION, "headline": report.headline, **dataclasses.asdict(report)}
 
 
 def as_json(report: Report) -> str:
-    return json.dumps({"version": VERSION, "headline": report.headline, **dataclasses.asdict(report)}, indent=2) + "\n"
+    return json.dumps(as_dict(report), indent=2) + "\n"
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _is_stack(value: object) -> bool:
+    return isinstance(value, dict) and _is_text(value.get("title")) and _is_text(value.get("text"))
+
+
+# By a field's annotation. The bounds are what the text form can print.
+_CHECKS = {
+    "str": _is_text,
+    "bool": lambda value: isinstance(value, bool),
+    "int": lambda value: isinstance(value, int) and abs(value) < 2**63,
+    "float": lambda value: isinstance(value, int | float) and 0 <= value < 2**37,
+    "list[str]": lambda value: isinstance(value, list) and all(map(_is_text, value)),
+    "list[dict[str, str]]": lambda value: isinstance(value, list) and all(map(_is_stack, value)),
+    "dict[str, str]": lambda value: isinstance(value, dict) and all(map(_is_text, value.values())),
+}
 
 
 def from_json(text: str | bytes) -> Report:
     """Raises ValueError for anything but a report of a version that this mlshim knows."""
-    fields: Any = json.loads(text)
-    if not isinstance(fields, dict) or "version" not in fields:
-        raise ValueError("it is not an mlshim report")
-    if fields["version"] != VERSION:
-        raise ValueError(f"it has version {fields['version']!r}, and this mlshim reads {VERSION}: upgrade mlshim")
-    # A field that is newer than the report takes its default. But these three defaults would describe the reader.
-    present = {"time", "task", "name", *fields}
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"it is over {MOST_BYTES >> 20} MiB, which no report is")
     try:
-        report = Report(**{each.name: fields[each.name] for each in dataclasses.fields(Report) if each.name in present})
-        as_text(report)
-    except (KeyError, TypeError, AttributeError, OverflowError) as exc:
-        raise ValueError(f"it is damaged ({type(exc).__name__}: {exc})") from exc
-    return report
+        stored: Any = json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply to be a report") from None
+    if not isinstance(stored, dict) or "version" not in stored:
+        raise ValueError("it is not an mlshim report")
+    if stored["version"] != VERSION:
+        raise ValueError(f"it has version {stored['version']!r:.20}, and this mlshim reads {VERSION}: upgrade mlshim")
+    # Any other field may be missing. These have no default, or one that describes the reading process.
+    fields: dict[str, Any] = {"kind": None, "summary": None, "time": None, "task": None, "name": None, "rank": None}
+    for each in dataclasses.fields(Report):
+        if each.name in stored or each.name in fields:
+            value = fields[each.name] = stored.get(each.name)
+            kind, optional, _ = str(each.type).partition(" | None")
+            if not (_CHECKS[kind](value) or (optional and value is None)):
+                raise ValueError(f"it is damaged: its {each.name!r} is missing or of the wrong kind")
+    return Report(**fields)

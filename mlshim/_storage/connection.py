@@ -50,7 +50,7 @@ def object_path(url: Url) -> str:
 class Connection:
     def __init__(self) -> None:
         emulator = settings.storage_emulator()
-        self._identity: credentials.Identity | None = None
+        self._identity: credentials.Login | None = None
         self._unsigned_because: str | None = None
         self._reached = False
         if emulator is None:

@@ -140,7 +140,7 @@ def _records_folder() -> str | None:
 
 
 def _record(intent: _Intent, records: str) -> str | None:
-    path = f"{records}/{identity.attempt_name()}.{new_token()}.json"
+    path = f"{records}/{identity.current().name}.{new_token()}.json"
     try:
         own.put(path, json.dumps(asdict(intent)).encode(), settings.storage_deadline())
     except OSError as exc:

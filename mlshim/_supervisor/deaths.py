@@ -8,11 +8,11 @@ import time
 from typing import Any
 
 import mlshim
-from mlshim import job
-from mlshim._core import memory as _memory
+from mlshim._core import identity
+from mlshim._core.memory import Memory, size
 from mlshim._core.parent_link import ParentLink
 from mlshim._reports import causes, statuses
-from mlshim._reports import output as _output
+from mlshim._reports.output import Output, dumped_threads, split
 from mlshim._reports.report import Report
 from mlshim._watch import stacks
 
@@ -21,14 +21,14 @@ _LINES_OF_EVIDENCE = 15
 _PACKAGE = os.path.dirname(mlshim.__file__) + os.sep
 
 
-def judge(status: int, last_words: Report | None, text: str, link: ParentLink, memory: _memory.Memory) -> Report | None:
+def judge(status: int, last_words: Report | None, text: str, link: ParentLink, memory: Memory) -> Report | None:
     """The one report of this ending, or None if it was not a bad one. `last_words` is the trainer's own, if any."""
-    output = _output.split(text)
+    output = split(text)
     if last_words is not None:
         report = last_words
         if status != report.status:
             report.notes.append("After that, while it was shutting down, the process ended with the status below.")
-    elif status in (0, -signal.SIGINT) or (status == -signal.SIGTERM and job.current_job().role == "ps"):
+    elif status in (0, -signal.SIGINT) or (status == -signal.SIGTERM and identity.is_parameter_server()):
         return None  # Ctrl-C needs no explaining, and every healthy job ends by stopping its parameter servers.
     elif status > 0:
         report = _exited(status, output, link)
@@ -40,7 +40,7 @@ def judge(status: int, last_words: Report | None, text: str, link: ParentLink, m
     return report
 
 
-def _exited(status: int, output: _output.Output, link: ParentLink) -> Report:
+def _exited(status: int, output: Output, link: ParentLink) -> Report:
     report = Report("exit", f"The trainer exited with status {status}")
     if link.heard("goodbye") is not None:
         report.cause, report.fix = "it called sys.exit", "Its last output should say why."
@@ -52,12 +52,19 @@ def _exited(status: int, output: _output.Output, link: ParentLink) -> Report:
     return report
 
 
-def _signalled(number: int, output: _output.Output, heard: dict[str, Any] | None, memory: _memory.Memory) -> Report:
-    name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # Most real-time signals have no name.
+        return f"signal {number}"
+
+
+def _signalled(number: int, output: Output, heard: dict[str, Any] | None, memory: Memory) -> Report:
+    name = signal_name(number)
     report = Report("signal", f"The trainer was killed by {name}", *statuses.signal_meaning(name))
     # Only a fatal signal makes faulthandler print; any other dump in the output is a worker's.
     if name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE"):
-        report.stacks = dumped(_output.dumped_threads(output.dump), fatal=True)
+        report.stacks = dumped(dumped_threads(output.dump), fatal=True)
         causes.add_to(report, "\n".join(output.said[-_LINES_OF_EVIDENCE:]), fatal_signal=True)
     if name == "SIGSEGV" and not report.stacks and output.reasons[-2:] == ["Aborted", "Segmentation fault"]:
         report.notes.append("It began as SIGABRT. Python crashed again while printing the stack of a running thread.")
@@ -65,7 +72,7 @@ def _signalled(number: int, output: _output.Output, heard: dict[str, Any] | None
     if name == "SIGTERM":
         report.kind, report.summary = "preempted", "Stopped by SIGTERM"
     elif name == "SIGKILL" and memory.just_killed():
-        limit = f" at the container's limit of {_memory.size(memory.limit)}" if memory.limit else ""
+        limit = f" at the container's limit of {size(memory.limit)}" if memory.limit else ""
         report.kind, report.summary = "out-of-memory", "The trainer ran out of memory"
         report.cause, report.fix = f"the kernel killed it (SIGKILL){limit}", statuses.LESS_MEMORY
         report.notes.append("The evidence: the container's oom_kill count rose as the trainer died.")

@@ -17,7 +17,7 @@ from mlshim._core import identity, notices, threads
 from mlshim._core.parent_link import ParentLink
 from mlshim._core.secrets import redact
 from mlshim._reports import publish
-from mlshim._reports import report as _report
+from mlshim._reports.report import Report, as_json, from_json
 from mlshim._supervisor import interpreter
 
 # Recovering a large file may take long, and every request inside the child has a deadline of its own.
@@ -33,11 +33,11 @@ class Delivery:
         self._last: threads.Background[None] | None = None
         self._final: str | None = None
 
-    def send_report(self, report: _report.Report) -> None:
+    def send_report(self, report: Report) -> None:
         if report.outcome == "ended":
-            self._final = _report.as_json(report)  # It travels with the leftovers.
+            self._final = as_json(report)  # It travels with the leftovers.
         else:
-            self._send(report=_report.as_json(report))
+            self._send(report=as_json(report))
 
     def send_warning(self, text: str) -> None:
         if identity.inside_job():
@@ -74,7 +74,7 @@ class Delivery:
 def deliver() -> None:
     """The child. The machine may be about to go, so the smallest and most wanted thing goes first."""
     errand = json.load(sys.stdin)
-    report = _report.from_json(errand["report"]) if errand.get("report") else None
+    report = from_json(errand["report"]) if errand.get("report") else None
     if report:
         publish.store(report, identity.own_dir(), publish.SECONDS)
     _try("log the report", lambda: _log(report, errand.get("warning")))
@@ -90,7 +90,7 @@ def _try(what: str, step: Callable[[], None]) -> None:
         notices.say(redact(f"mlshim: could not {what}: {type(exc).__name__}: {exc}\n"))
 
 
-def _log(report: _report.Report | None, warning: str | None) -> None:
+def _log(report: Report | None, warning: str | None) -> None:
     if identity.inside_job() and (warning or (report and report.outcome != "recovered")):
         from mlshim._logs import delivery
         from mlshim._logs import handler as _handler

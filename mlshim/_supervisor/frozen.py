@@ -7,8 +7,7 @@ import signal
 import time
 from typing import Any
 
-from mlshim import job
-from mlshim._core import proc
+from mlshim._core import identity, proc
 from mlshim._core.parent_link import ParentLink
 from mlshim._reports import output
 from mlshim._reports.report import Report
@@ -28,7 +27,7 @@ class FrozenWatch:
         self._detector: proc.StallDetector | None = None
         self._next_look = self._silence = 0.0
         self._called = time.monotonic()
-        self._is_server = job.current_job().role == "ps"
+        self._is_server = identity.is_parameter_server()
 
     def look(self) -> Report | None:
         """A report to publish, if one is due. If its outcome is "ended", the caller must end the trainer."""

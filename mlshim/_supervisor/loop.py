@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 from mlshim._core import identity, memory, notices, proc, secrets, threads
 from mlshim._core.parent_link import ParentLink
 from mlshim._reports import output, publish
-from mlshim._reports import report as _report
-from mlshim._reports.report import Report
+from mlshim._reports.report import Report, before_the_end, cleaned, from_json, versions
 from mlshim._supervisor import deaths
 from mlshim._supervisor.delivery import Delivery
 from mlshim._supervisor.frozen import FrozenWatch
@@ -104,11 +103,11 @@ class Supervisor:
     def _pass_reports_on(self) -> None:
         self._link.take_secrets()
         for text in self._link.take_reports():
-            self._take(_report.from_json(text))
+            self._take(from_json(text))
 
     def _take(self, report: Report) -> None:
         if report.kind == "hang" and self._last_words is not None:  # It is stuck on its way out.
-            self._publish(_report.before_the_end(self._last_words))
+            self._publish(before_the_end(self._last_words))
             self._explained, self._last_words = self._last_words.status, None
         if report.outcome == "ended":
             self._last_words = self._last_words or report  # Kept until the status and all the output are known.
@@ -141,8 +140,8 @@ class Supervisor:
         if self._peak is None and (kibibytes := proc.status_number(f"/proc/{self._trainer.pid}", "VmHWM")):
             report.peak_memory = kibibytes * 1024
         report.peak_memory = self._peak or report.peak_memory
-        report.versions = report.versions or _report.versions()
+        report.versions = report.versions or versions()
         self._link.take_secrets()
-        ready = _report.cleaned(report)
+        ready = cleaned(report)
         threads.Background(lambda: publish.show(ready)).wait(2.0)  # A blocked stderr may be the very cause of a hang.
         self._delivery.send_report(ready)

@@ -9,9 +9,8 @@ import traceback
 
 from mlshim._core import lifecycle, threads
 from mlshim._reports import causes
-from mlshim._reports import report as _report
 from mlshim._reports.publish import publish
-from mlshim._reports.report import Report
+from mlshim._reports.report import Report, before_the_end
 from mlshim._watch import stacks
 
 ABORT_SECONDS = 60.0
@@ -47,7 +46,7 @@ def report_uncaught(error: BaseException, *, still_running: bool = False) -> Non
             report = _describe("exception", error)
             report.status = 1
             if still_running:
-                report = _report.before_the_end(report)
+                report = before_the_end(report)
             publish(report)
 
 

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
-from mlshim import job
-from mlshim._core import lifecycle, notices, parent_link, settings, sigterm, threads
+from mlshim._core import identity, lifecycle, notices, parent_link, settings, sigterm, threads
 from mlshim._core.secrets import redact
 from mlshim._reports import statuses
 from mlshim._reports.report import Report
@@ -111,7 +110,7 @@ class _Preemption:
         # Held for longer, the main thread might keep a lock from the flush. Let go now, it might begin another save.
         threads.start_thread(lambda: self._release_after(_FLUSH_SECONDS / 4), "preemption", threads.Role.DISPATCH)
         # Every healthy job ends by stopping its parameter servers.
-        wanted = arm.is_armed() and job.current_job().role != "ps"
+        wanted = arm.is_armed() and not identity.is_parameter_server()
         left = max(deadline - time.monotonic(), 0.0) + _FLUSH_SECONDS
         crashes.finish_within(left, lifecycle.Ending("preempted"), report if wanted else None)
 

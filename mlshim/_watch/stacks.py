@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import sys
+import textwrap
 import threading
+import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
@@ -23,10 +24,8 @@ _MOST_FETCHES = 20
 
 def frames(thread: threading.Thread) -> Iterator[FrameType]:
     """Innermost first."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    innermost = sys._current_frames().get(thread.ident or 0)
+    return (frame for frame, _ in (traceback.walk_stack(innermost) if innermost else ()))
 
 
 def places(thread: threading.Thread) -> list[Place]:
@@ -44,12 +43,9 @@ def launcher_depth(files: Iterable[str]) -> int:
 
 
 def as_text(stack: list[Place]) -> str:
-    lines = []
-    for file, line, function in stack[launcher_depth(place[0] for place in stack) :]:
-        lines.append(f'File "{file}", line {line}, in {function}')
-        if source := linecache.getline(file, line).strip():
-            lines.append(f"  {source}")
-    return "\n".join(lines)
+    shown = stack[launcher_depth(place[0] for place in stack) :]
+    summary = traceback.StackSummary.from_list([(*place, None) for place in shown])
+    return textwrap.dedent("".join(summary.format())).rstrip()
 
 
 def innermost_own(thread: threading.Thread) -> str:

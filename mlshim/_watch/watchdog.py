@@ -9,8 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from mlshim import job
-from mlshim._core import lifecycle, notices, parent_link, proc, settings, threads
+from mlshim._core import identity, lifecycle, notices, parent_link, proc, settings, threads
 from mlshim._watch import hangs, stacks
 from mlshim._watch.stuck_imports import StuckImports
 
@@ -106,7 +105,7 @@ class _Watchdog:
         self._alarm = hangs.Alarm("hang")
         self._stuck_imports = StuckImports()
         self._parent = parent_link.to_parent()
-        self._is_server = job.current_job().role == "ps"
+        self._is_server = identity.is_parameter_server()
         self._finished_at: float | None = None
         self._next_look = self._since + 0.05  # Not at once: that would slow `import mlshim` down.
 

@@ -96,11 +96,12 @@ def test_a_stall_that_passed_and_a_threads_error_do_not_outrank_a_death(tmp_path
     leave(tmp_path, "d", 50, "A retry broke")
     (tmp_path / "mlshim" / "e.x.report.json").write_text("{")
     text = explain(tmp_path)
-    assert [line.split()[:2] for line in text.splitlines()[:4]] == [
+    assert [line.split()[:2] for line in text.splitlines()[:5]] == [
         ["d", "failed"],
-        ["c", "failed,"],
         ["b", "failed,"],
-        ["a", "left"],
+        ["c", "had"],
+        ["d", "had"],
+        ["a,", "e"],
     ]
     assert "A retry broke" in text and "Could not read" in text and "\x1b" not in text
 

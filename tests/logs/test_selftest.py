@@ -97,7 +97,7 @@ def test_no_credentials(cloud, in_job, monkeypatch):
 
 
 def test_no_project(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr(credentials, "_assumed", credentials.Identity(AnonymousCredentials(), None))
+    monkeypatch.setattr(credentials, "_assumed", credentials.Login(AnonymousCredentials(), None))
     finding = mlshim.check_logging()
     assert not finding and "no project is set" in finding.detail and "gcloud config set project" in finding.fix
 
@@ -124,7 +124,7 @@ def test_a_call_that_obeys_no_timeout_still_gets_a_verdict(cloud, in_job, monkey
 
     assert selftest._SECONDS < 10
     monkeypatch.setattr(selftest, "_SECONDS", 0.5)
-    monkeypatch.setattr(credentials, "_assumed", credentials.Identity(Stuck(), None))
+    monkeypatch.setattr(credentials, "_assumed", credentials.Login(Stuck(), None))
     finding = mlshim.check_logging()
     released.set()
     assert not finding and "no answer in time" in finding.detail
@@ -157,7 +157,7 @@ def test_it_tests_as_an_assumed_identity(cloud, in_job):
     signer = service_account.Credentials.from_service_account_info(
         key | {"client_email": other}, scopes=credentials.SCOPES
     )
-    credentials.assume(credentials.Identity(signer, None))
+    credentials.assume(credentials.Login(signer, None))
     try:
         finding = mlshim.check_logging()
     finally:

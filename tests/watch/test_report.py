@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlshim._reports import output as _output
-from mlshim._reports import report as _report
-from mlshim._reports.report import Report
+from mlshim._reports.report import Report, as_json, cleaned, from_json
+from mlshim._reports.text import report_text
 
 
 def test_a_report_stays_short_and_cutting_it_lets_no_secret_through():
     key = ["-----BEGIN PRIVATE KEY-----", *["c2VjcmV0"] * 30, "-----END PRIVATE KEY-----"]
     stack = {"title": "Traceback", "text": "\n".join(f"frame {number}" for number in range(1000))}
     report = Report("exception", "x" * 390 + " ya29.abcdefghijklmnop", stacks=[stack], output=["y" * 9999] * 500 + key)
-    text = _report.as_text(_report.cleaned(report))
+    text = report_text(cleaned(report))
     assert "c2VjcmV0" not in text and "ya29" not in text
     assert "frame 0\n" in text and "frame 999\n" in text
     assert len(text.splitlines()) < 110 and len(text) < 12_000
@@ -24,15 +24,15 @@ def test_any_text_makes_a_report_that_reads_back(text):
     report = Report(
         "exit", f"E: {text}", text, text, notes=[text], stacks=[{"title": text, "text": text}], output=[text]
     )
-    ready = _report.cleaned(report)
-    assert _report.from_json(_report.as_json(ready)) == ready
-    assert _report.as_text(ready).encode().split(b"\n")[0].decode() == f"mlshim: {ready.headline}"
+    ready = cleaned(report)
+    assert from_json(as_json(ready)) == ready
+    assert report_text(ready).encode().split(b"\n")[0].decode() == f"mlshim: {ready.headline}"
 
 
 @pytest.mark.parametrize("change, words", [({"version": 2}, "version 2"), ({"stacks": [1]}, "damaged")])
 def test_a_report_that_cannot_be_trusted_is_refused(change, words):
     with pytest.raises(ValueError, match=words):
-        _report.from_json(json.dumps({**json.loads(_report.as_json(Report("exit", "x"))), **change}))
+        from_json(json.dumps({**json.loads(as_json(Report("exit", "x"))), **change}))
 
 
 def test_output_is_kept_as_a_terminal_shows_it_and_apart_from_a_crashs_stacks():
