@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlshim._cli.main import command_parser
+from mlshim._cli.main import command_parser, use_colour
 from mlshim._core.errors import UserError
 from mlshim._jobspec import gcloud, legacy, vertex
-from mlshim._jobspec.submission import Pool, Submission
+from mlshim._jobspec.spec import JobSpec, Legacy, Pool, bucket_url, module_name
+from mlshim._rehearsal.rehearse import Options
+from mlshim.findings import Finding
 
 _COMMANDS = {
     ("ai-platform", "jobs", "submit", "training"): legacy.read,
     ("ml-engine", "jobs", "submit", "training"): legacy.read,
-    ("ml", "jobs", "submit", "training"): legacy.read,
     ("ai", "custom-jobs", "create"): vertex.read,
+    ("ai", "hp-tuning-jobs", "create"): vertex.read_tuning,
 }
 _USAGE = """mlshim rehearse [OPTIONS] gcloud ai-platform jobs submit training ...
        mlshim rehearse [OPTIONS] gcloud ai custom-jobs create ...
@@ -82,7 +85,7 @@ def parser() -> argparse.ArgumentParser:
     return made
 
 
-def read(argv: Sequence[str]) -> tuple[argparse.Namespace, Submission]:
+def read(argv: Sequence[str]) -> tuple[Options, JobSpec, list[Finding]]:
     words, own = list(argv), parser()
     valued = [flag for flag, action in own._option_string_actions.items() if action.nargs != 0]
     ends = (
@@ -96,26 +99,37 @@ def read(argv: Sequence[str]) -> tuple[argparse.Namespace, Submission]:
         raise UserError(f"--time-limit, {options.time_limit:g} s, would end the job before --preempt-after: raise it")
     if rest[:2] == ["--", "gcloud"] and not options.module_name:
         del rest[0]
-    submission = _plain(options, rest[1:]) if rest[:1] in ([], ["--"]) else _pasted(options, rest[1:], own)
+    spec, warnings = (_plain(options, rest[1:]), []) if rest[:1] in ([], ["--"]) else _pasted(options, rest[1:], own)
     if options.package_path:
-        submission.package_path = Path(options.package_path).expanduser()
-    if submission.package_path:
-        submission.package_path = Path(os.path.abspath(submission.package_path))
-    if options.image:
-        submission.image, submission.python = options.image, None
-    return options, submission
+        spec = dataclasses.replace(spec, package_path=Path(os.path.abspath(os.path.expanduser(options.package_path))))
+    chosen = Options(
+        options.bucket,
+        options.read_only_bucket,
+        options.image,
+        options.image_requirements,
+        options.image_package,
+        options.python,
+        options.workers,
+        not options.no_logs_writer,
+        options.preempt_after,
+        options.time_limit,
+        options.hang_after,
+        use_colour(),
+    )
+    return chosen, spec, warnings
 
 
-def _plain(options: argparse.Namespace, args: list[str]) -> Submission:
+def _plain(options: argparse.Namespace, args: list[str]) -> JobSpec:
     if not options.package_path and not options.packages:
         raise UserError("paste a gcloud submit command, or give --package-path and --module-name. --help has examples")
-    job_dir = gcloud.bucket_url(options.job_dir, "--job-dir")
-    entry = gcloud.module_entry(options.module_name, "--module-name")
-    pool = Pool("chief", 1, entry, (*args, *(["--job-dir", job_dir] if job_dir else [])))
-    return Submission("ai-platform", "rehearsal", [pool], gcloud.split_list(options.packages or ""), output=job_dir)
+    module, packages = module_name(options.module_name, "--module-name"), gcloud.split_list(options.packages or "")
+    pool = Pool(module=module, packages=tuple(packages), args=tuple(args))
+    return JobSpec("rehearsal", (pool,), output=bucket_url(options.job_dir, "--job-dir"), legacy=Legacy())
 
 
-def _pasted(options: argparse.Namespace, words: list[str], own: argparse.ArgumentParser) -> Submission:
+def _pasted(
+    options: argparse.Namespace, words: list[str], own: argparse.ArgumentParser
+) -> tuple[JobSpec, list[Finding]]:
     for name in ("module_name", "job_dir", "packages"):
         if getattr(options, name):
             raise UserError(f"--{name.replace('_', '-')} before `gcloud` would have no effect: set it in the command")

@@ -14,7 +14,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from mlshim._core.errors import UserError
-from mlshim._jobspec.submission import Submission
+from mlshim._jobspec.spec import JobSpec, Legacy
 
 _NAME = re.compile(
     r"(?P<kind>tf2?|pytorch|sklearn|scikit-learn|xgboost)-(?:cpu|gpu|tpu|xla|cu\d+)\."
@@ -24,7 +24,7 @@ _FRAMEWORKS = {"tf": "tensorflow", "tf2": "tensorflow", "pytorch": "torch", "skl
 # Storage 2.14 is the newest that accepts these images' api-core.
 _GOOGLE_LIBRARIES = ("protobuf==3.20.3", "google-cloud-storage==2.14.0", "google-api-core==1.34.1")
 _KNOWN = {
-    ("tensorflow", "2.17"): ("tensorflow==2.17.1", *_GOOGLE_LIBRARIES),
+    ("tensorflow", "2.17"): ("tensorflow==2.17.1", "requests==2.32.3", *_GOOGLE_LIBRARIES),
     ("torch", "2.4"): ("torch==2.4.*", "numpy<2", *_GOOGLE_LIBRARIES),
 }
 _BUILD_TOOLS = ("setuptools", "wheel; python_version < '3.8'")
@@ -39,19 +39,23 @@ class Image:
     """False where neither the name nor the user says what it holds."""
 
 
-def describe(submission: Submission, listing: str | None, added: Sequence[str]) -> Image:
-    """`listing` is a file that replaces what the name implies, and `added` goes on top of either."""
-    name, python, implied = submission.image, submission.python, []
+def describe(spec: JobSpec, listing: str | None, added: Sequence[str], other: str | None = None) -> Image:
+    """`listing` is a file that replaces what the name implies, and `added` goes on top of either.
+
+    `other` is an image to take in place of the job's.
+    """
+    legacy = spec.legacy or Legacy()
+    name, python, implied = other or spec.primary.image, None if other else legacy.python, []
     if match := _NAME.fullmatch((name or "").rpartition("/")[2]):
         framework, release = _FRAMEWORKS.get(match["kind"], match["kind"]), (int(match["major"]), int(match["minor"]))
         implied = _contents(framework, *release)
         python = f"3.{match['python']}" if match["python"] else python
         if not python and framework in ("tensorflow", "torch"):
             python = "3.7"  # Names began to say so when the images moved on from it.
-    elif submission.runtime and not name:
+    elif legacy.runtime and not name:
         name, implied = (
-            f"runtime {submission.runtime}",
-            _contents("tensorflow", *map(int, submission.runtime.split("."))),
+            f"runtime {legacy.runtime}",
+            _contents("tensorflow", *map(int, legacy.runtime.split("."))),
         )
     chosen = [*(implied if listing is None else _read(listing)), *added]
     by_name = {_name(text): text for text in (*_BUILD_TOOLS, *chosen)}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from mlshim._core.errors import UserError
-from mlshim._jobspec import gcloud
-from mlshim._jobspec.submission import Pool, Submission
+from mlshim._jobspec import documents, gcloud
+from mlshim._jobspec.spec import JobSpec, Legacy, Pool, Study, bucket_url, first_value, module_name
+from mlshim.findings import Finding
 
 FLAGS = (
     *("--package-path", "--packages", "--module-name", "--job-dir", "--staging-bucket", "--config", "--region"),
@@ -33,9 +36,10 @@ _KEYS = (
 _TIERS = {"BASIC": (0, 0), "BASIC_GPU": (0, 0), "BASIC_TPU": (0, 0), "STANDARD_1": (4, 3), "PREMIUM_1": (19, 11)}
 
 
-def read(words: Sequence[str]) -> Submission:
+def read(words: Sequence[str]) -> tuple[JobSpec, list[Finding]]:
+    """The job, and warnings about its command."""
     line = gcloud.read_line(words, (*FLAGS, *IDLE_FLAGS), SWITCHES)
-    config = gcloud.read_config(line.last("--config"))
+    config = documents.read_config(line.last("--config"))
     spec = config.section("trainingInput")
 
     def setting(flag: str, key: str) -> str | None:
@@ -44,25 +48,19 @@ def read(words: Sequence[str]) -> Submission:
     name = _job_name(line.positionals)
     image = line.last("--master-image-uri") or spec.section("masterConfig").text("imageUri")
     module = setting("--module-name", "pythonModule")
-    if image and not module:
-        raise custom_container()
-    entry = gcloud.module_entry(module, "--module-name")
-    job_dir = gcloud.bucket_url(setting("--job-dir", "jobDir"), "--job-dir")
+    if module or not image:  # Otherwise it is a custom container.
+        module = module_name(module, "--module-name")
+    job_dir = bucket_url(setting("--job-dir", "jobDir"), "--job-dir")
     packages, package_path = gcloud.split_list(line.last("--packages") or ""), line.last("--package-path")
     packages.sort(key=lambda package: not package.startswith("gs://"))  # gcloud lists what it uploads last.
-    if not packages and not package_path and not (packages := spec.texts("packageUris")):
+    if module and not packages and not package_path and not (packages := spec.texts("packageUris")):
         raise UserError("name the trainer's code with --package-path or --packages")
     uploads = package_path or not all(package.startswith("gs://") for package in packages)
     if uploads and not line.last("--job-dir") and not line.last("--staging-bucket"):
         raise UserError("gcloud would have nowhere to upload the package: add --job-dir or --staging-bucket")
 
     args = spec.texts("args") if line.passed is None else line.passed
-    trial = "1" if spec.section("hyperparameters") else None
-    for parameter in spec.section("hyperparameters").sections("params"):
-        args += [f"--{parameter.text('parameterName')}", _first_value(parameter)]
-    if job_dir and trial:
-        job_dir = f"{job_dir.rstrip('/')}/{trial}"
-    args += ["--job-dir", job_dir] if job_dir else []
+    study = _study(spec.section("hyperparameters"))
 
     runtime = setting("--runtime-version", "runtimeVersion")
     if runtime and not re.fullmatch(r"\d+\.\d+", runtime):
@@ -70,29 +68,22 @@ def read(words: Sequence[str]) -> Submission:
     release = tuple(map(int, runtime.split("."))) if runtime else ()
     chief = (setting("--use-chief-in-tf-config", "useChiefInTfConfig") or "").lower() == "true" or release >= (2, 1)
     counts = {"chief" if chief else "master": 1, **_counts(line, spec)}
-    return Submission(
-        "ai-platform",
+    python = setting("--python-version", "pythonVersion") or (
+        ("3.7" if release >= (2, 1) else "2.7") if release else None
+    )
+    pool = Pool(image=image, module=module, packages=tuple(packages), args=tuple(args))
+    job = JobSpec(
         name,
-        [Pool(role, count, entry, tuple(args)) for role, count in counts.items() if count],
-        packages,
-        Path(package_path).expanduser() if package_path else None,
-        output=job_dir,
-        image=image,
-        runtime=runtime,
-        python=setting("--python-version", "pythonVersion")
-        or (("3.7" if release >= (2, 1) else "2.7") if release else None),
-        project=line.last("--project"),
-        region=setting("--region", "region"),
-        trial=trial,
-        warnings=[*line.warnings, *config.unknown(("trainingInput", "labels", "jobId")), *spec.unknown(_KEYS)],
+        tuple(dataclasses.replace(pool, role=role, count=count) for role, count in counts.items() if count),
+        setting("--region", "region"),
+        line.last("--project"),
+        job_dir,
+        setting("--service-account", "serviceAccount"),
+        study=study,
+        legacy=Legacy(runtime, python),
+        package_path=Path(os.path.abspath(os.path.expanduser(package_path))) if package_path else None,
     )
-
-
-def custom_container() -> UserError:
-    return UserError(
-        "this job runs a custom container, and only Python packages can be rehearsed. Describe it with "
-        "--package-path, --module-name and --image-requirements in place of the gcloud command"
-    )
+    return job, [*line.warnings, *config.unknown(("trainingInput", "labels", "jobId")), *spec.unknown(_KEYS)]
 
 
 def _job_name(positionals: Sequence[str]) -> str:
@@ -108,7 +99,7 @@ def _job_name(positionals: Sequence[str]) -> str:
     return positionals[0]
 
 
-def _counts(line: gcloud.Line, spec: gcloud.Section) -> dict[str, int]:
+def _counts(line: gcloud.GcloudLine, spec: documents.Section) -> dict[str, int]:
     tier = (line.last("--scale-tier") or spec.text("scaleTier") or "CUSTOM").upper().replace("-", "_")
     if tier in _TIERS:
         return dict(zip(("worker", "ps"), _TIERS[tier], strict=True))
@@ -119,20 +110,20 @@ def _counts(line: gcloud.Line, spec: gcloud.Section) -> dict[str, int]:
         "ps": line.last("--parameter-server-count") or spec.text("parameterServerCount"),
         "evaluator": spec.text("evaluatorCount"),
     }
-    return {role: gcloud.count(value or 0, f"the {role} count") for role, value in given.items()}
+    return {role: documents.count(value or 0, f"the {role} count") for role, value in given.items()}
 
 
-def _first_value(parameter: gcloud.Section) -> str:
-    """A tuned parameter's lowest value, spelled as the service spells it: a discrete 128 arrives as 128.0."""
-    kind = parameter.text("type")
-    values = parameter.texts(
-        {"CATEGORICAL": "categoricalValues", "DISCRETE": "discreteValues"}.get(kind or "", "minValue")
-    )
-    try:
-        if parameter.text("parameterName"):
-            return values[0] if kind == "CATEGORICAL" else str((int if kind == "INTEGER" else float)(float(values[0])))
-    except (IndexError, ValueError, OverflowError):
-        pass
-    raise UserError(
-        f"each of {parameter.name} needs a parameterName, a type, and its minValue, discreteValues or categoricalValues"
-    )
+def _study(tuning: documents.Section) -> Study | None:
+    kinds = {
+        "CATEGORICAL": ("categoricalValues", str),
+        "DISCRETE": ("discreteValues", float),
+        "INTEGER": ("minValue", int),
+    }
+    values = {}
+    for parameter in tuning.sections("params"):
+        if not (name := parameter.text("parameterName")):
+            raise UserError(f"each of {parameter.name} needs a parameterName, a type, and its values or its minValue")
+        key, convert = kinds.get(parameter.text("type") or "", ("minValue", float))
+        values[name] = first_value(parameter.texts(key), convert, name)
+    # This service also read metrics from TensorFlow's summaries, so none is demanded.
+    return Study((), values) if tuning else None

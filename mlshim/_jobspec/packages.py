@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 from mlshim._core.errors import UserError
 from mlshim._jobspec import uv
-from mlshim._jobspec.submission import Stopped
+from mlshim._jobspec.messages import Stopped
 from mlshim.findings import Finding
 
 _INVENTED_SETUP = (

@@ -21,15 +21,14 @@ from typing import Any, Literal
 from mlshim._core import proc
 from mlshim._core.secrets import redact
 from mlshim._rehearsal import observer
-from mlshim._rehearsal.cluster import Task
+from mlshim._rehearsal.cluster import ReplicaPlan
 from mlshim._rehearsal.code import Code
 from mlshim._rehearsal.environment import Environment
-from mlshim._reports import output as _output
+from mlshim._reports.output import KEPT, readable
 from mlshim.testing import LocalCloud
 from mlshim.testing._faults import Record
 
 GRACE = 30.0  # Between SIGTERM and SIGKILL, as Kubernetes has it.
-_KEPT = 128 * 1024  # Of the end of each replica's output.
 Ending = Literal["finished", "failed", "preempted", "hung", "timed out", "interrupted"]
 
 
@@ -54,7 +53,7 @@ class Clock:
 class Replica:
     """One process, on what looks to it like a new machine."""
 
-    def __init__(self, task: Task, stage: Setup, folder: Path, prefix: str) -> None:
+    def __init__(self, task: ReplicaPlan, stage: Setup, folder: Path, prefix: str) -> None:
         self.task, self.work, self.home, self._notes = task, folder / "work", folder / "home", folder / "notes.jsonl"
         for name in ("work", "home", "tmp"):
             (folder / name).mkdir(parents=True)
@@ -74,10 +73,8 @@ class Replica:
             **stage.variables,  # After the job's own, which must not lead it out of the local cloud.
             observer.VARIABLE: json.dumps({**stage.places, "notes": str(self._notes), "code": code}),
         }
-        entry = task.pool.entry
-        program = environment.executable if entry[0] == "-m" or entry[0].endswith(".py") else "/bin/bash"
         self.process = subprocess.Popen(
-            [program, *entry, *task.pool.args],
+            task.pool.words,
             cwd=self.work,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -94,7 +91,7 @@ class Replica:
 
     @property
     def output(self) -> str:
-        return _output.readable(self._tail)
+        return readable(self._tail)
 
     @property
     def running(self) -> bool:
@@ -115,10 +112,10 @@ class Replica:
                 data = os.read(pipe.fileno(), 65536) if ready else b""
                 ended = not data and bool(ready or closing)
                 if data:
-                    self._tail, self._spoke = (self._tail + data)[-_KEPT:], time.monotonic()
+                    self._tail, self._spoke = (self._tail + data)[-KEPT:], time.monotonic()
                 # Whole lines only, so that replicas don't interleave and no secret is cut in two.
                 *lines, pending = re.split(rb"(?<=[\r\n])(?!\n)|(?<=\n)", pending + data)
-                if pending and (ended or len(pending) > _KEPT):
+                if pending and (ended or len(pending) > KEPT):
                     lines, pending = [*lines, pending + b"\n"], b""
                 for line in (line.decode(errors="replace") for line in lines):
                     # `redact` sees one line at a time, and a key has many.
@@ -130,7 +127,7 @@ class Replica:
                     return
 
     def _trainer_pid(self) -> int:
-        children = proc.descendants(self.process.pid) if self.task.pool.through_mlshim_run else []
+        children = proc.descendants(self.process.pid) if self.task.pool.trainer.through_mlshim_run else []
         return children[0] if children else self.process.pid
 
     def idle(self) -> float:
@@ -186,7 +183,7 @@ class _LogView:
             _show(redact(f"[Cloud Logging] {entry.get('severity', 'DEFAULT')} {message}\n"))
 
 
-def run(tasks: Sequence[Task], stage: Setup, cloud: LocalCloud, folder: Path, clock: Clock) -> Attempt:
+def run(tasks: Sequence[ReplicaPlan], stage: Setup, cloud: LocalCloud, folder: Path, clock: Clock) -> Attempt:
     attempt, began, log, earlier = Attempt([]), time.monotonic(), _LogView(cloud), len(cloud.requests)
     try:
         for task in tasks:

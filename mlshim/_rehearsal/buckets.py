@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from mlshim._core import identity
 from mlshim._core.errors import UserError
-from mlshim._jobspec.submission import Submission
+from mlshim._jobspec.spec import JobSpec
 from mlshim._storage.store import PARTS
 from mlshim.testing import LocalCloud
 from mlshim.testing._faults import Record
@@ -42,11 +42,11 @@ def parse_source(text: str) -> Seed:
     return Seed(bucket, prefix.strip("/"), Path(folder).expanduser().resolve() if equals else None)
 
 
-class Buckets:
-    def __init__(self, cloud: LocalCloud, submission: Submission, sources: Sequence[Seed]) -> None:
+class SeededBuckets:
+    def __init__(self, cloud: LocalCloud, spec: JobSpec, sources: Sequence[Seed]) -> None:
         self.cloud, self.sources = cloud, sources
-        words = [submission.output or "", *submission.packages]
-        words += [word for pool in submission.pools for word in (*pool.args, *pool.env.values())]
+        words = [spec.output or "", *spec.primary.packages]
+        words += [word for pool in spec.pools for word in (*pool.args, *pool.env.values())]
         named = re.findall(rf"gs://({_NAME})(?![\w.-])", "\n".join(words))
         self.names = sorted({*named, *(source.bucket for source in sources)})
         try:
@@ -89,10 +89,10 @@ def is_mlshims(url: str) -> bool:
     return name.startswith(PARTS) or identity.is_in_own_dir(name)
 
 
-def locate_packages(submission: Submission, cloud: LocalCloud, scratch: Path) -> list[Path | None]:
+def locate_packages(spec: JobSpec, cloud: LocalCloud, scratch: Path) -> list[Path | None]:
     """Each named package as a local file. None is the one that the sdist of --package-path stands in for."""
     found: list[Path | None] = []
-    for position, name in enumerate(submission.packages):
+    for position, name in enumerate(spec.primary.packages):
         if not name.startswith("gs://"):
             if not os.path.isfile(path := Path(name).expanduser().absolute()):
                 raise UserError(f"there is no package file {name}. Run this where you would run gcloud")
@@ -103,7 +103,7 @@ def locate_packages(submission: Submission, cloud: LocalCloud, scratch: Path) ->
             data = cloud.get(name)
         except (FileNotFoundError, ValueError):
             nearby = next((path.absolute() for path in (Path(base), Path("dist", base)) if path.is_file()), None)
-            rebuilt = submission.package_path and submission.service == "vertex" and None not in found
+            rebuilt = spec.package_path and spec.service == "vertex" and None not in found
             if rebuilt and not base.endswith(".whl") and not base.startswith("mlshim-"):
                 nearby = None
             elif nearby is None:
@@ -118,4 +118,4 @@ def locate_packages(submission: Submission, cloud: LocalCloud, scratch: Path) ->
             copy.parent.mkdir()
             copy.write_bytes(data)
             found.append(copy)
-    return [*found, None] if submission.package_path and None not in found else found
+    return [*found, None] if spec.package_path and None not in found else found

@@ -10,23 +10,37 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlshim._core import identity
-from mlshim._jobspec.submission import Pool, Submission, limit
+from mlshim._jobspec.messages import limit
+from mlshim._jobspec.spec import JobSpec, Legacy, Pool
 from mlshim.findings import Finding
 from mlshim.testing import LocalCloud
 
+TRIAL = "1"
 _MOST_OF_A_ROLE = 2
 # Vertex AI gives a job and its project as numbers.
 _VERTEX_JOB, _VERTEX_PROJECT = "1000000000000000001", "100000000001"
 
 
 @dataclass(frozen=True)
-class Task:
+class ReplicaPlan:
     name: str
     pool: Pool
     env: dict[str, str]
 
 
-def resize(pools: Sequence[Pool], workers: int | None) -> tuple[list[Pool], list[Finding]]:
+def as_started(spec: JobSpec) -> JobSpec:
+    """With what the service adds: the first trial's flags and folder, and AI Platform's --job-dir."""
+    output, added = spec.output, []
+    if spec.study:
+        output = output and f"{output.rstrip('/')}/{TRIAL}"
+        added += [word for name, value in spec.study.parameters.items() for word in (f"--{name}", value)]
+    if spec.legacy and output:
+        added += ["--job-dir", output]
+    pools = tuple(dataclasses.replace(pool, args=(*pool.args, *added)) for pool in spec.pools)
+    return dataclasses.replace(spec, pools=pools, output=output)
+
+
+def resize(pools: Sequence[Pool], workers: int | None) -> tuple[tuple[Pool, ...], list[Finding]]:
     """A cluster that fits on one machine, with `workers` beside the primary if that is given."""
     sized = {pool.role: dataclasses.replace(pool, count=min(pool.count, _MOST_OF_A_ROLE)) for pool in pools}
     if workers is not None:
@@ -37,15 +51,15 @@ def resize(pools: Sequence[Pool], workers: int | None) -> tuple[list[Pool], list
         if pool.count > _MOST_OF_A_ROLE and (pool.role != "worker" or workers is None)
     ]
     findings = [limit(f"only {' and '.join(cut)} run here", "--workers N sets the number of workers.")] if cut else []
-    return [pool for pool in sized.values() if pool.count], findings
+    return tuple(pool for pool in sized.values() if pool.count), findings
 
 
-def tasks(submission: Submission) -> list[Task]:
+def tasks(spec: JobSpec) -> list[ReplicaPlan]:
     """The primary comes first."""
-    ports = iter(_free_ports(sum(pool.count for pool in submission.pools)))
-    addresses = {pool.role: [f"localhost:{next(ports)}" for _ in range(pool.count)] for pool in submission.pools}
-    describe = _vertex_task if submission.service == "vertex" else _legacy_task
-    return [describe(submission, addresses, pool, index) for pool in submission.pools for index in range(pool.count)]
+    ports = iter(_free_ports(sum(pool.count for pool in spec.pools)))
+    addresses = {pool.role: [f"localhost:{next(ports)}" for _ in range(pool.count)] for pool in spec.pools}
+    describe = _vertex_task if spec.service == "vertex" else _legacy_task
+    return [describe(spec, addresses, pool, index) for pool in spec.pools for index in range(pool.count)]
 
 
 def _free_ports(count: int) -> list[int]:
@@ -58,26 +72,27 @@ def _tf_config(addresses: dict[str, list[str]], task: dict[str, object], job: di
     return json.dumps({"cluster": cluster, "task": task, "job": job, "environment": "cloud"})
 
 
-def _legacy_task(submission: Submission, addresses: dict[str, list[str]], pool: Pool, index: int) -> Task:
-    task = {"type": pool.role, "index": index, **({"trial": submission.trial} if submission.trial else {})}
+def _legacy_task(spec: JobSpec, addresses: dict[str, list[str]], pool: Pool, index: int) -> ReplicaPlan:
+    task = {"type": pool.role, "index": index, **({"trial": TRIAL} if spec.study else {})}
+    legacy = spec.legacy or Legacy()
     job = {
-        "job_name": submission.name,
-        "python_module": pool.entry[-1],
-        "args": pool.args[:-2] if submission.output else pool.args,
-        "job_dir": submission.output,
-        "region": submission.region,
-        "runtime_version": submission.runtime,
-        "python_version": submission.python,
+        "job_name": spec.name,
+        "python_module": pool.module,
+        "args": pool.args[:-2] if spec.output else pool.args,
+        "job_dir": spec.output,
+        "region": spec.region,
+        "runtime_version": legacy.runtime,
+        "python_version": legacy.python,
     }
     env = {
         "TF_CONFIG": _tf_config(addresses, task, {key: value for key, value in job.items() if value}),
-        "CLOUD_ML_JOB_ID": submission.name,
-        "CLOUD_ML_PROJECT_ID": submission.project or LocalCloud.project,
+        "CLOUD_ML_JOB_ID": spec.name,
+        "CLOUD_ML_PROJECT_ID": spec.project or LocalCloud.project,
     }
-    return Task(identity.task_name(pool.role, index, vertex=False), pool, env)
+    return ReplicaPlan(identity.task_name(pool.role, index, vertex=False), pool, env)
 
 
-def _vertex_task(submission: Submission, addresses: dict[str, list[str]], pool: Pool, index: int) -> Task:
+def _vertex_task(spec: JobSpec, addresses: dict[str, list[str]], pool: Pool, index: int) -> ReplicaPlan:
     names = {role: identity.pool_name(role) for role in addresses}
     cluster = {names[role]: hosts for role, hosts in addresses.items()}
     task = {"type": names[pool.role], "index": index}
@@ -85,14 +100,14 @@ def _vertex_task(submission: Submission, addresses: dict[str, list[str]], pool: 
         "CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task, "job": {}, "environment": "cloud"}),
         "CLOUD_ML_JOB_ID": _VERTEX_JOB,
         "CLOUD_ML_PROJECT_ID": _VERTEX_PROJECT,
-        "CLOUD_ML_REGION": submission.region or "us-central1",
+        "CLOUD_ML_REGION": spec.region or "us-central1",
     }
     if len(addresses) > 1:
         env["TF_CONFIG"] = _tf_config(addresses, {**task, "type": pool.role}, {})
-    if submission.output:
+    if spec.output:
         folders = {"AIP_MODEL_DIR": "model", "AIP_CHECKPOINT_DIR": "checkpoints", "AIP_TENSORBOARD_LOG_DIR": "logs"}
-        env.update({name: f"{submission.output.rstrip('/')}/{folder}/" for name, folder in folders.items()})
-    return Task(identity.task_name(pool.role, index, vertex=True), pool, env)
+        env.update({name: f"{spec.output.rstrip('/')}/{folder}/" for name, folder in folders.items()})
+    return ReplicaPlan(identity.task_name(pool.role, index, vertex=True), pool, env)
 
 
 def cloud_variables(cloud: LocalCloud) -> dict[str, str]:

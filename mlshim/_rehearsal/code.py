@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlshim._jobspec.packages import Package
-from mlshim._jobspec.submission import Submission
+from mlshim._jobspec.spec import JobSpec
 from mlshim._rehearsal.environment import Environment
 
 _LITTER = (".*", "__pycache__", "*.pyc", "*.egg-info")
@@ -27,21 +27,25 @@ class Code:
     paths: dict[str, str] = field(default_factory=dict)
     """The absolute paths that are written out in the code, each with its file and line."""
 
+    @classmethod
+    def of_folder(cls, folder: Path, source: Path | None) -> Code:
+        return cls(folder.resolve(), tuple(files_under(folder)), False, source)
+
     @property
     def tops(self) -> list[str]:
         return sorted({file.partition("/")[0] for file in self.files})
 
 
-def gather(submission: Submission, environment: Environment, packages: Sequence[Package], scratch: Path) -> Code:
-    if local := submission.local_package:
+def gather(spec: JobSpec, environment: Environment, packages: Sequence[Package], scratch: Path) -> Code:
+    if local := spec.local_package:
         root = scratch / "app"
         for folder in local.folders:
             shutil.copytree(local.root / folder, root / folder, ignore=_ignored, dirs_exist_ok=True)
         return Code(root, tuple(files_under(root)), False, local.root)
     # The trainer is in whichever packages hold a module that the job runs, or were built from the user's folder.
-    entries = [pool.trainer[0] for pool in submission.pools]
+    entries = [pool.trainer.entry for pool in spec.pools]
     tops = {entry[-1].partition(".")[0] for entry in entries if entry}
-    source = submission.package_path
+    source = spec.package_path
     tops |= {source.name} if source else set()
     installed = [environment.files_of(package.name) for package in packages if package.name != "mlshim"]
     files = [

@@ -23,8 +23,9 @@ from packaging.utils import canonicalize_name
 from mlshim._core.errors import UserError
 from mlshim._jobspec import uv
 from mlshim._jobspec.images import Image
+from mlshim._jobspec.messages import SEND_THE_WHEEL, Stopped, limit, some
 from mlshim._jobspec.packages import Package
-from mlshim._jobspec.submission import SEND_THE_WHEEL, LocalPackage, Stopped, limit, some
+from mlshim._jobspec.spec import LocalPackage
 from mlshim.findings import Finding
 
 _PLACEHOLDER = "IN_THE_IMAGE"

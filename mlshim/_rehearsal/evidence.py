@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlshim._jobspec.submission import Submission
+from mlshim._jobspec.spec import JobSpec
 from mlshim._rehearsal.attempt import Attempt, Replica, Setup
-from mlshim._rehearsal.buckets import Buckets, is_mlshims
+from mlshim._rehearsal.buckets import SeededBuckets, is_mlshims
 from mlshim._reports import output
 from mlshim.findings import Finding
 from mlshim.testing._faults import Record
@@ -26,9 +26,9 @@ _CHAINED = ("another exception occurred:", "cause of the following exception:")
 
 @dataclass
 class Evidence:
-    submission: Submission
+    spec: JobSpec
     stage: Setup
-    buckets: Buckets
+    buckets: SeededBuckets
     attempts: list[Attempt]
     explained: bool = False
     """Whether some finding accounts for the trainer's failure."""
@@ -49,7 +49,7 @@ class Evidence:
 
     @property
     def through_mlshim_run(self) -> bool:
-        return self.submission.pools[0].through_mlshim_run
+        return self.spec.primary.trainer.through_mlshim_run
 
     @functools.cached_property
     def stored(self) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from mlshim._jobspec.submission import limit, some
+from mlshim._jobspec.messages import limit, some
 from mlshim._rehearsal.attempt import GRACE
 from mlshim._rehearsal.buckets import STORING, is_mlshims, succeeded, url_of
 from mlshim._rehearsal.evidence import NOT_FOUND, Evidence
@@ -56,7 +56,7 @@ def _refused(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _missing(evidence: Evidence) -> Iterator[Finding]:
-    buckets, output = evidence.buckets, evidence.submission.output
+    buckets, output = evidence.buckets, evidence.spec.output
     absent = [each for each in evidence.requests if each.status == 404 and each.bucket]
     for name in sorted({str(each.bucket) for each in absent} - set(buckets.names)):
         evidence.blame(name)
@@ -93,7 +93,7 @@ def without_logs_writer(evidence: Evidence) -> Finding:
     if refused and not evidence.explained and evidence.blame("logging.logEntries.create"):
         return Finding("logging", "fail", "a refused log entry stopped the trainer", f"{grant}.")
     detail = "without Logs Writer, nothing that the trainer printed would be seen, and no copy is in the bucket"
-    if not evidence.submission.output:
+    if not evidence.spec.output:
         return Finding("logging", "warn", detail, f"{grant}. Given a job dir, mlshim keeps the log there.")
     return evidence.cured_by_run(Finding("logging", "warn", detail, f"{grant}."))
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mlshim._jobspec import uv
-from mlshim._jobspec.submission import SEND_THE_WHEEL, Submission, limit, some
+from mlshim._jobspec.messages import SEND_THE_WHEEL, limit, some
+from mlshim._jobspec.spec import JobSpec
 from mlshim._jobspec.versions import check_versions
 from mlshim._rehearsal.code import Code, files_under
 from mlshim._rehearsal.environment import Environment
@@ -40,11 +41,9 @@ def versions(environment: Environment) -> Iterator[Finding]:
         yield Finding("protobuf", "warn", detail, f"List {beside} beside the pin, so that pip picks releases that fit.")
 
 
-def scan(
-    submission: Submission, environment: Environment, code: Code, scratch: Path
-) -> tuple[list[Finding], dict[str, str]]:
+def scan(spec: JobSpec, python: str | Path, code: Code, scratch: Path) -> tuple[list[Finding], dict[str, str]]:
     """What is wrong with the imports and the syntax, and the value of `Code.paths`."""
-    entries = [pool.trainer[0] for pool in submission.pools if pool.trainer[0]]
+    entries = [pool.trainer.entry for pool in spec.pools if pool.trainer.entry]
     script_folders = [str((code.root / entry[0]).parent) for entry in entries if entry[0] != "-m"]
     request = {
         "root": str(code.root),
@@ -55,19 +54,17 @@ def scan(
     (scratch / "scan.json").write_text(json.dumps(request), encoding="utf-8")
     try:
         # -I keeps our folder off the path, where its modules would pass for the trainer's dependencies.
-        answer = uv.run_tool(
-            environment.executable, "-IB", Path(__file__).with_name("scan.py"), "scan.json", cwd=scratch
-        )
+        answer = uv.run_tool(python, "-IB", Path(__file__).with_name("scan.py"), "scan.json", cwd=scratch)
     except uv.Failed as failure:
         return [limit(f"the trainer's imports could not be checked ahead of the run:\n{failure}")], {}
     found = json.loads(answer.splitlines()[-1])
-    return list(_judged(found["problems"], environment, code)), found["paths"]
+    return list(_judged(found["problems"], found["python"], code)), found["paths"]
 
 
-def _judged(problems: list[dict[str, Any]], environment: Environment, code: Code) -> Iterator[Finding]:
+def _judged(problems: list[dict[str, Any]], python: str, code: Code) -> Iterator[Finding]:
     said = set()
     for problem in sorted(problems, key=lambda problem: not problem["certain"]):
-        check, cause, fix = _bad_syntax(problem, environment) if "syntax" in problem else _bad_import(problem, code)
+        check, cause, fix = _bad_syntax(problem, python) if "syntax" in problem else _bad_import(problem, code)
         status: Literal["fail", "warn"] = "fail" if problem["certain"] else "warn"
         place = f"{problem['file']}:{problem['line']}" + ("" if problem["certain"] else ", which may never run")
         if (key := (cause, "syntax" in problem and place)) not in said:
@@ -75,10 +72,10 @@ def _judged(problems: list[dict[str, Any]], environment: Environment, code: Code
             yield Finding(check, status, f"{cause} (at {place})", fix)
 
 
-def _bad_syntax(problem: dict[str, Any], environment: Environment) -> tuple[str, str, str | None]:
+def _bad_syntax(problem: dict[str, Any], python: str) -> tuple[str, str, str | None]:
     for known in diagnose(f"SyntaxError: {problem['syntax']}"):
         return known.check, known.detail, known.fix
-    cause = f"Python {environment.python.minor} cannot compile `{problem['text'][:80]}`: {problem['syntax']}"
+    cause = f"Python {python} cannot compile `{problem['text'][:80]}`: {problem['syntax']}"
     return "syntax", cause, "Rewrite the line for the job's Python. It may be Python 2, or newer than the image's."
 
 
@@ -127,16 +124,16 @@ def data_advice(file: str, code: Code) -> str:
     return f'Add package_data={{"{top}": ["{rest}"]}} to setup.py, or keep the file in the bucket.'
 
 
-def left_out(submission: Submission, code: Code) -> list[str]:
+def left_out(spec: JobSpec, code: Code) -> list[str]:
     """The files in the user's package folder that the job does not get."""
-    if not (folder := submission.package_path):
+    if not (folder := spec.package_path):
         return []
     return [path for file in files_under(folder) if (path := f"{folder.name}/{file}") not in code.files]
 
 
-def unused_left_out(submission: Submission, code: Code, reported: str) -> Iterator[Finding]:
+def unused_left_out(spec: JobSpec, code: Code, reported: str) -> Iterator[Finding]:
     """Warnings for what this run did not miss, though a longer one might. `reported` is the other findings' text."""
-    files = [file for file in left_out(submission, code) if file not in reported]
+    files = [file for file in left_out(spec, code) if file not in reported]
     modules = [file for file in files if file.endswith(".py") and "test" not in file]
     modules = [file for file in modules if f"{file.rpartition('/')[0].replace('/', '.')} was left out" not in reported]
     if modules:

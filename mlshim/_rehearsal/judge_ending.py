@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mlshim._core.secrets import redact
-from mlshim._jobspec.submission import limit
+from mlshim._jobspec.messages import limit
 from mlshim._rehearsal import judge_code
 from mlshim._rehearsal.attempt import Replica
 from mlshim._rehearsal.evidence import Evidence

@@ -35,7 +35,7 @@ def _plain(flag: str) -> str:
 
 
 def _submitted(replica: Replica) -> list[str]:
-    args = replica.task.pool.trainer[1]
+    args = replica.task.pool.trainer.args
     names = (word.partition("=")[0] for word in (args[: args.index("--")] if "--" in args else args))
     return list(dict.fromkeys(name for name in names if name.startswith("--") and " " not in name))
 

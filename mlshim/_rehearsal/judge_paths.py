@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from mlshim._jobspec.submission import limit, some
+from mlshim._jobspec.messages import limit, some
 from mlshim._rehearsal import judge_code
 from mlshim._rehearsal.code import files_under
 from mlshim._rehearsal.evidence import NOT_FOUND, Evidence
@@ -37,8 +37,8 @@ def _status(certain: bool) -> Literal["fail", "warn"]:
 def _values(evidence: Evidence) -> dict[str, str]:
     """The words of the command that may be paths, each with the flag that it was given to."""
     found = {}
-    for pool in evidence.submission.pools:
-        args = pool.trainer[1]
+    for pool in evidence.spec.pools:
+        args = pool.trainer.args
         for before, word in zip(("", *args), args, strict=False):
             flag, equals, value = word.partition("=") if word.startswith("-") else (before, "", word)
             if value and "\0" not in value:
@@ -89,7 +89,7 @@ def _refused_writes(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
         r"(?<![\w/])/gcs/[^\s'\"]+", evidence.last_words
     )
     for path in (path for path in mounted if under(path, ["/gcs"])):
-        if evidence.submission.service == "vertex":
+        if evidence.spec.service == "vertex":
             evidence.blame(path)
             yield "/gcs", limit("Vertex AI mounts buckets under /gcs, and a rehearsal does not", "Use gs:// URLs.")
         else:
@@ -153,7 +153,7 @@ def _absent_files(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
 
 def _laptop_folders(evidence: Evidence) -> list[Path]:
     """Where the user may have been running the trainer from."""
-    return [folder for folder in (Path.cwd(), evidence.stage.code.source, evidence.submission.package_path) if folder]
+    return [folder for folder in (Path.cwd(), evidence.stage.code.source, evidence.spec.package_path) if folder]
 
 
 def _local_files(evidence: Evidence) -> list[str]:
@@ -175,10 +175,10 @@ def _local_output(evidence: Evidence) -> Iterator[Finding]:
     written, finished = _local_files(evidence), evidence.last.ending == "finished"
     uploaded = {url.rpartition("/")[2] for url in evidence.outputs}
     lost = [file for file in written if os.path.basename(file) not in uploaded and not file.startswith("gs:/")]
-    place = "AIP_MODEL_DIR" if evidence.submission.service == "vertex" else "--job-dir"
+    place = "AIP_MODEL_DIR" if evidence.spec.service == "vertex" else "--job-dir"
     fix = f"{_LOST} Write under the gs:// URL in {place}, which `mlshim.current_job().dir` gives."
-    if not evidence.submission.output:
-        setting = "baseOutputDirectory in --config" if evidence.submission.service == "vertex" else "--job-dir"
+    if not evidence.spec.output:
+        setting = "baseOutputDirectory in --config" if evidence.spec.service == "vertex" else "--job-dir"
         fix += f" This job has none: set {setting}."
     if lost:
         detail = f"{some(lost)} {'was' if len(lost) == 1 else 'were'} written only to the local disk"

@@ -128,7 +128,7 @@ def main() -> None:
     for file in sorted(scan.files - reached):
         scan.read(file, False)
     problems = [each for each in scan.problems.values() if "syntax" in each or each["file"] in reached]
-    print(json.dumps({"problems": problems, "paths": paths}))
+    print(json.dumps({"problems": problems, "paths": paths, "python": "{}.{}".format(*sys.version_info)}))
 
 
 if __name__ == "__main__":

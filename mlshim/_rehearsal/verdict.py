@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mlshim._core.secrets import redact
 from mlshim._core.text import encodable
@@ -16,6 +17,12 @@ _ORDER = ("ok", "skip", "warn", "fail")
 _MOST_OBJECTS = 30
 
 
+class Outcome(NamedTuple):
+    report: str
+    status: int
+    """The exit status: PASSED, FAULTY or UNDECIDED."""
+
+
 def judge(evidence: Evidence, before: Sequence[Finding], *, preempted: bool, logs_writer: bool) -> list[Finding]:
     """`before` holds what was found ahead of the run. The order matters: the first to explain a failure wins."""
     found = [*before, *judge_flags.findings(evidence), *judge_paths.findings(evidence)]
@@ -24,14 +31,14 @@ def judge(evidence: Evidence, before: Sequence[Finding], *, preempted: bool, log
     found += judge_cloud.preemption(evidence) if preempted else []
     found += judge_ending.findings(evidence, tuple(found))
     reported = "\n".join(finding.detail for finding in found)
-    found += judge_code.unused_left_out(evidence.submission, evidence.stage.code, reported)
+    found += judge_code.unused_left_out(evidence.spec, evidence.stage.code, reported)
     # What reading the code made a warning, running it may have made a fault.
     faults = tuple(finding.detail.partition(" (at ")[0] + " (at " for finding in found if not finding)
     return [each for each in dict.fromkeys(found) if each.status != "warn" or not each.detail.startswith(faults)]
 
 
-def conclude(findings: Sequence[Finding], evidence: Evidence | None, *, colour: bool) -> tuple[str, int]:
-    """The report and the exit status. Without `evidence`, the trainer never started."""
+def conclude(findings: Sequence[Finding], evidence: Evidence | None, *, colour: bool) -> Outcome:
+    """Without `evidence`, the trainer never started."""
     blocks = [as_text(sorted(findings, key=lambda finding: _ORDER.index(finding.status)), colour=colour)]
     if evidence:
         blocks += filter(None, [_objects(evidence), _with_mlshim_run(evidence)])
@@ -47,7 +54,7 @@ def conclude(findings: Sequence[Finding], evidence: Evidence | None, *, colour: 
             UNDECIDED,
         )
     text = "\n\n".join([*blocks, f"Verdict: {verdict}."])
-    return encodable(text), status
+    return Outcome(encodable(text), status)
 
 
 def _counted(count: int, noun: str) -> str:
@@ -62,16 +69,14 @@ def _objects(evidence: Evidence) -> str:
 
 
 def _with_mlshim_run(evidence: Evidence) -> str | None:
-    submission = evidence.submission
-    if not evidence.curable or submission.pools[0].entry[0] != "-m":
+    spec = evidence.spec
+    if not evidence.curable or not spec.primary.module:
         return None
-    module = shlex.quote(submission.pools[0].entry[1])
-    if submission.service == "ai-platform":
+    module = shlex.quote(spec.primary.module)
+    if spec.service == "ai-platform":
         change = f"--packages MLSHIM_WHEEL --module-name mlshim -- run -m {module} ARGS"
     else:
-        packages = (
-            "extra-packages=MLSHIM_WHEEL" if submission.local_package else "--python-package-uris=MLSHIM_WHEEL,..."
-        )
+        packages = "extra-packages=MLSHIM_WHEEL" if spec.local_package else "--python-package-uris=MLSHIM_WHEEL,..."
         change = f"python-module=mlshim {packages} --args=run,-m,{module},ARGS"
     cured = "\n".join(f"  - {redact(detail)}" for detail in dict.fromkeys(each.detail for each in evidence.curable))
     return (

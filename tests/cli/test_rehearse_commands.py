@@ -30,17 +30,22 @@ def _in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def read_all(command, config=None):
+    if config is not None:
+        Path("job.yaml").write_text(textwrap.dedent(config), encoding="utf-8")
+    return rehearse_words.read(shlex.split(command))
+
+
 def read(command, config=None):
-    if config is not None:
-        Path("job.yaml").write_text(textwrap.dedent(config))
-    return rehearse_words.read(shlex.split(command))[1]
+    """The job as its replicas would get it, from a command that earns no warning."""
+    _, job, warnings = read_all(command, config)
+    assert warnings == []
+    return cluster.as_started(job)
 
 
-def image_of(command, config=None):
-    if config is not None:
-        Path("job.yaml").write_text(textwrap.dedent(config))
-    options, submission = rehearse_words.read(shlex.split(command))
-    return images.describe(submission, options.image_requirements, options.image_package)
+def image_of(command):
+    options, job, _ = read_all(command)
+    return images.describe(job, options.image_requirements, options.image_packages, options.image)
 
 
 def shape(submission):
@@ -61,23 +66,18 @@ def test_a_legacy_command_passes_the_users_arguments_and_then_the_job_dir(start)
         f"{start} jobs submit training job_1 --package-path=trainer/ --module-name trainer.task --stream-logs "
         "--job-dir gs://b/job --region us-east1 --verbosity debug -- --note 'a b' --job-name gcloud -- --last"
     )
-    assert (job.service, job.name, job.package_path, job.warnings) == (
-        "ai-platform",
-        "job_1",
-        Path.cwd() / "trainer",
-        [],
-    )
-    assert job.pools[0].entry == ("-m", "trainer.task")
+    assert (job.service, job.name, job.package_path) == ("ai-platform", "job_1", Path.cwd() / "trainer")
+    assert job.primary.module == "trainer.task"
     assert job.pools[0].args == ("--note", "a b", "--job-name", "gcloud", "--", "--last", "--job-dir", "gs://b/job")
 
 
 def test_plain_flags_describe_the_same_job():
     job = read("--package-path trainer --module-name trainer.task --job-dir gs://b/job --packages a.whl,b.whl -- --n 1")
-    assert (job.pools[0].args, job.packages) == (("--n", "1", "--job-dir", "gs://b/job"), ["a.whl", "b.whl"])
+    assert (job.pools[0].args, job.primary.packages) == (("--n", "1", "--job-dir", "gs://b/job"), ("a.whl", "b.whl"))
 
 
 def test_packages_in_a_bucket_are_installed_before_those_that_gcloud_uploads():
-    assert read(f"{STAGED} --packages b.whl,gs://b/z.whl,a.whl").packages == ["gs://b/z.whl", "b.whl", "a.whl"]
+    assert read(f"{STAGED} --packages b.whl,gs://b/z.whl,a.whl").primary.packages == ("gs://b/z.whl", "b.whl", "a.whl")
 
 
 def test_a_flag_overrides_the_config_file_which_fills_the_rest():
@@ -92,7 +92,7 @@ def test_a_flag_overrides_the_config_file_which_fills_the_rest():
     """
     job = read(f"{STAGED} --config job.yaml --worker-count 5", config)
     assert shape(job) == [("chief", 1), ("worker", 5), ("ps", 1)]
-    assert (job.runtime, job.python) == ("2.10", "3.7")
+    assert (job.legacy.runtime, job.legacy.python) == ("2.10", "3.7")
     assert job.pools[1].args == ("--epochs", "3", "--fast", "true", "--job-dir", "gs://b/from-file")
 
 
@@ -125,13 +125,15 @@ def test_a_tuning_job_is_rehearsed_as_its_first_trial():
 
 
 def test_unknown_flags_and_keys_get_a_warning_that_keeps_their_values_out():
-    job = read(f"{STAGED} --regoin us-east1 --token=hunter2 --config job.yaml", "trainingInput: {workerCuont: 2}")
-    assert [(each.status, each.detail.split()[1].rstrip(",")) for each in job.warnings] == [
+    *_, warnings = read_all(
+        f"{STAGED} --regoin us-east1 --token=hunter2 --config job.yaml", "trainingInput: {workerCuont: 2}"
+    )
+    assert [(each.status, each.detail.split()[1].rstrip(",")) for each in warnings] == [
         ("warn", "--regoin"),
         ("warn", "--token"),
         ("warn", "workerCuont"),
     ]
-    text = "\n".join(map(str, job.warnings))
+    text = "\n".join(map(str, warnings))
     assert "Did you mean --region?" in text and "Did you mean workerCount?" in text and "hunter2" not in text
 
 
@@ -141,7 +143,7 @@ def test_vertex_flags_add_no_job_dir_and_keep_an_empty_pools_place():
     )
     assert shape(job) == [("chief", 1), ("ps", 2)]
     assert {pool.args for pool in job.pools} == {("--epochs=3", "--lr=0.1", "--sizes=1,2", "--x")}
-    assert (job.image, job.packages, job.output) == (TF, ["gs://b/trainer-0.1.tar.gz"], None)
+    assert (job.primary.image, job.primary.packages, job.output) == (TF, ("gs://b/trainer-0.1.tar.gz",), None)
 
 
 CUSTOM_JOB = f"""
@@ -168,7 +170,7 @@ def test_a_vertex_config_gives_each_replica_the_services_variables():
     tasks = cluster.tasks(job)
     assert [task.name for task in tasks] == ["workerpool0-0", "workerpool1-0", "workerpool1-1", "workerpool3-0"]
     env = tasks[2].env
-    assert (tasks[2].pool.args, tasks[2].pool.env, job.warnings) == (("--from-file",), {"SEED": "7"}, [])
+    assert (tasks[2].pool.args, tasks[2].pool.env) == (("--from-file",), {"SEED": "7"})
     assert (env["AIP_MODEL_DIR"], env["AIP_CHECKPOINT_DIR"]) == ("gs://b/out/model/", "gs://b/out/checkpoints/")
     spec, tf_config = json.loads(env["CLUSTER_SPEC"]), json.loads(env["TF_CONFIG"])
     assert (spec["task"], tf_config["task"]) == ({"type": "workerpool1", "index": 1}, {"type": "worker", "index": 1})
@@ -266,7 +268,11 @@ def test_a_python_that_pyenv_hides_behind_a_refusing_shim_is_found(tmp_path, mon
         (f"{STAGED} --config job.yaml", "trainingInput: [1]", "trainingInput in job.yaml should hold"),
         (f"{STAGED} --config job.yaml", "trainingInput: {args: [[1]]}", "should be one value"),
         (f"{STAGED} --config job.yaml", "trainingInput: {hyperparameters: {params: [{}]}}", "needs a parameterName"),
-        (f"{VERTEX} --worker-pool-spec=machine-type=m,container-image-uri=gcr.io/me/mine", None, "custom container"),
+        (
+            f"{VERTEX} --worker-pool-spec=machine-type=n1-standard-4,container-image-uri=gcr.io/me/mine",
+            None,
+            "custom container",
+        ),
         (VERTEX, None, "needs one replica"),
         (f"{VERTEX} {POOL}", None, "--python-package-uris"),
         (f"{VERTEX} {POOL},replica-cuont=1", None, "did you mean replica-count"),
@@ -314,17 +320,17 @@ def documented_commands(page):
 def test_the_manuals_commands_are_read_without_a_warning(page):
     jobs = [read(command) for command in documented_commands(page)]
     assert {job.service for job in jobs} == {"ai-platform", "vertex"}
-    assert [(job.warnings, job.pools[0].trainer[0]) for job in jobs] == [([], ("-m", "trainer.task"))] * len(jobs)
+    assert {job.primary.trainer.entry for job in jobs} == {("-m", "trainer.task")}
 
 
 def test_the_manual_sends_mlshims_wheel_first_and_starts_through_run_on_both_services():
     jobs = [read(command) for command in documented_commands("submitting.md")]
-    assert all(re.search(r"mlshim-[\d.]+-py3-none-any.whl$", job.packages[0]) for job in jobs)
-    assert {job.service for job in jobs if job.pools[0].through_mlshim_run} == {"ai-platform", "vertex"}
+    assert all(re.search(r"mlshim-[\d.]+-py3-none-any.whl$", job.primary.packages[0]) for job in jobs)
+    assert {job.service for job in jobs if job.primary.trainer.through_mlshim_run} == {"ai-platform", "vertex"}
 
 
 def test_the_manual_lists_every_flag_that_is_understood():
     listed = set(re.findall(r"`(--?[\w-]+)", (CHECKOUT / "docs" / "rehearse.md").read_text()))
-    flags = {flag for module in (legacy, vertex) for flag in (*module.FLAGS, *module.IDLE_FLAGS, *module.SWITCHES)}
+    flags = {*legacy.FLAGS, *legacy.IDLE_FLAGS, *legacy.SWITCHES, *vertex.FLAGS, *vertex.SWITCHES}
     own = set(rehearse_words.parser()._option_string_actions) - {"-h", "--help"}
     assert {*flags, *gcloud.WIDE_FLAGS, *gcloud.WIDE_SWITCHES, *own} - listed == set()
