@@ -112,6 +112,12 @@ def test_values_are_known_from_the_environment_and_the_command_line_as_they_chan
     assert redact(plain) == plain
 
 
+def test_a_webhooks_path_is_hidden_without_its_host(monkeypatch):
+    monkeypatch.setenv("SLACK_WEBHOOK_URL", "https://hooks.example.invalid/services/T0/B0/made-up")
+    said = "HTTPSConnectionPool(host='hooks.example.invalid', port=443): Max retries exceeded with url: {} (Caused by"
+    assert redact(said.format("/services/T0/B0/made-up")) == said.format(HIDDEN)
+
+
 def test_log_fields_are_hidden_by_name_and_their_values_wherever_they_stand():
     fields = {"hf_token": S, "db": {"password": 1234, "port": 1}, "tokenizer": "bert-base-1x", "token": 7, "key": [1]}
     record = logging.makeLogRecord({"msg": f"signing in with {S}", **fields})

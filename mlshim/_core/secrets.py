@@ -158,7 +158,9 @@ def _spellings(value: str) -> set[str]:
     raw = value.encode(errors="backslashreplace")
     escaped = (repr(value)[1:-1], repr(f'{value}"')[1:-2], json.dumps(value)[1:-1], value.replace("'", "'\"'\"'"))
     lines = (line for line in value.split() if len(line) >= 16)
-    return {value, *escaped, quote(raw), quote(raw, safe=""), quote_plus(raw), unquote(value), *lines}
+    # Of a webhook's address, an error from requests shows only the path, which is the secret part.
+    path = re.findall(r"\Ahttps?://[^/\s]+(/\S{16,})\Z", value)
+    return {value, *path, *escaped, quote(raw), quote(raw, safe=""), quote_plus(raw), unquote(value), *lines}
 
 
 def _occurrences(value: str, text: str) -> list[Span]:
