@@ -29,7 +29,7 @@ class Copier:
     """
 
     def __init__(self, outlet: EntryHandler, *, mutes: bool, asked: bool) -> None:
-        self.outlet, self.mutes, self._asked = outlet, mutes, asked
+        self.outlet, self.mutes, self.asked = outlet, mutes, asked
         self.level: int | None = None
         """The level that was given to mlshim, if any."""
         self._stored: weakref.WeakSet[logging.LogRecord] = weakref.WeakSet()
@@ -104,7 +104,7 @@ class Copier:
         if getattr(record, "_absl_log_fatal", False):  # absl's handler is about to abort the process.
             self._copy(handler, record)
             self.outlet.flush()
-        elif not self._asked and levels.was_added(record):
+        elif not self.asked and levels.was_added(record):
             self._copy(handler, record)
             return
         # Only the process's own streams: a stand-in for one may be the trainer's way to fill a file.
@@ -184,5 +184,7 @@ class _LastResort(handlers.Stored):
         copier = self._copier
         if copier.last_resort and record.levelno >= copier.last_resort.level:
             copier.last_resort.handle(record)
-        elif (copier.level is not None and record.levelno >= copier.level) or levels.trainer_is_logging():
+        elif (copier.level is not None and record.levelno >= copier.level) or (
+            (copier.asked or record.levelno >= logging.INFO) and levels.trainer_is_logging()
+        ):
             copier.store(record, None)

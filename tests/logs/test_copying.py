@@ -113,6 +113,18 @@ def test_info_is_added_for_the_trainers_own_code_only_until_it_sets_a_level(run_
     assert done.stderr == "" and (tmp_path / "own.log").read_text() == "from a worker\n"
 
 
+def test_debug_records_that_no_handler_would_show_are_not_stored(run_job, cloud):
+    run_job("""
+        import logging, mlshim
+        mlshim.install()
+        log = logging.getLogger("trainer")
+        log.setLevel("DEBUG")
+        log.debug("hidden")
+        log.info("added")
+    """)
+    assert messages(cloud) == ["added"]
+
+
 def test_a_level_set_before_the_set_up_stands(run_job, cloud):
     run_job("""
         import logging, mlshim
