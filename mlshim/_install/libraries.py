@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import os
+import re
+import sys
 from typing import Any
 
 from mlshim._core.lexical import is_gs
@@ -159,6 +161,55 @@ _KERAS_ROWS = (
 )
 
 
+_GFILE = "tensorflow.python.lib.io._pywrap_file_io"
+
+
+def _folded(path: Any) -> str | None:
+    """A bucket's path without its doubled slashes, if it has any."""
+    text = os.fsdecode(path) if isinstance(path, str | bytes) else ""
+    return "gs://" + re.sub("/+", "/", text[5:]) if text.startswith("gs://") and "//" in text[5:] else None
+
+
+def _as_stored(path: Any) -> Any:
+    """The name changes only where TensorFlow would miss something that is there."""
+    if folded := _folded(path):
+        import inspect
+
+        errors, require = sys.modules["tensorflow"].errors, inspect.unwrap(sys.modules[_GFILE].FileExists)
+        for name in (path, folded):
+            try:
+                require(name)
+            except errors.NotFoundError:
+                continue
+            except errors.OpError:
+                break  # An account that may not look may still write. If not, the call itself says so.
+            return name
+    return path
+
+
+def _one_path(original: Function) -> Function:
+    return lambda path, *rest: original(_as_stored(path), *rest)
+
+
+def _two_paths(original: Function) -> Function:
+    return lambda source, target, *rest: original(_as_stored(source), _as_stored(target), *rest)
+
+
+def _pattern(original: Function) -> Function:
+    return lambda pattern: original(pattern) or (original(folded) if (folded := _folded(pattern)) else [])
+
+
+# What lies under `tf.io.gfile`. Python stores `a//b` as `a/b`, and a trainer that then asked TensorFlow whether its
+# checkpoint exists would start again from nothing.
+_GFILE_ROWS = (
+    *(Patch(_GFILE, name, _one_path) for name in ("FileExists", "IsDirectory", "Stat", "GetChildren")),
+    *(Patch(_GFILE, name, _one_path) for name in ("BufferedInputStream", "WritableFile")),
+    *(Patch(_GFILE, name, _one_path) for name in ("DeleteFile", "DeleteRecursively")),
+    *(Patch(_GFILE, name, _two_paths) for name in ("CopyFile", "RenameFile")),
+    Patch(_GFILE, "GetMatchingFiles", _pattern),
+)
+
+
 _torch_read = substitute("_files.libraries.read_staged", "f")
 _torch_write = substitute("_files.libraries.write_staged", "f", 1)
 
@@ -180,5 +231,6 @@ FILES: tuple[Row, ...] = (
     *_JOBLIB_ROWS,
     *_H5PY_ROWS,
     *_KERAS_ROWS,
+    *_GFILE_ROWS,
     *_TORCH_ROWS,
 )

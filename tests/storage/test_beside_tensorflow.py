@@ -45,3 +45,38 @@ def test_a_missing_checkpoint_is_caught_as_either_error(bucket, run_python):
     """
     done = run_python(source)
     assert done.stdout.startswith("FileNotFoundError(2,"), done.stderr
+
+
+def test_gfile_finds_what_python_stored_under_a_doubled_slash(safe_bucket, local_cloud, tmp_path):
+    import tensorflow as tf
+
+    gfile, folder = tf.io.gfile, f"{safe_bucket}/model/"
+    local_cloud.put(f"{folder}/both", "literal")
+    local_cloud.put(f"{folder}both", "folded")
+    mlshim.install(flags=False, profiling=False, logs=False, reports=False)
+    try:
+        with open(step := f"{folder}/run/step", "w") as file:
+            file.write("100")
+        assert gfile.exists(step) and gfile.stat(step).length == 3 and gfile.GFile(step).read() == "100"
+        assert gfile.isdir(f"{folder}/run") and gfile.listdir(f"{folder}/run") == ["step"]
+        assert gfile.glob(f"{folder}/run/s*") == [f"{folder}run/step"]
+        assert gfile.GFile(f"{folder}/both").read() == "literal" and not gfile.exists(f"{folder}/none")
+        with gfile.GFile(step, "a") as file:
+            file.write("0")
+        gfile.copy(step, tmp_path / "step")
+        assert (tmp_path / "step").read_bytes() == local_cloud.get(f"{folder}run/step") == b"1000"
+        gfile.rename(step, f"{folder}run/last")
+        gfile.remove(f"{folder}/run/last")
+        assert local_cloud.list(f"{folder}run/") == []
+        local_cloud.put(f"{folder}old/a", "")
+        gfile.rmtree(f"{folder}/old")
+        assert local_cloud.list(f"{folder}old/") == []
+        local_cloud.deny("storage.objects.get", "storage.objects.list")
+        with gfile.GFile(f"{folder}/blind", "w") as file:
+            file.write("new")
+        assert local_cloud.get(f"{folder}/blind") == b"new"
+        local_cloud.allow()
+    finally:
+        mlshim.uninstall()
+    local_cloud.put(f"{folder}later", "")
+    assert not gfile.exists(f"{folder}/later")
