@@ -196,7 +196,8 @@ HELPER = """
     def work():
         end = time.monotonic() + {seconds}
         while time.monotonic() < end: hashlib.pbkdf2_hmac("sha1", b"", b"", 10**5)
-    job = Background(lambda: Background(lambda: Background(work, "credentials").wait(), "gfile").wait(), "logs", Role.{role})
+    innermost = lambda: Background(work, "credentials").wait()
+    job = Background(lambda: Background(innermost, "gfile").wait(), "logs", Role.{role})
     mlshim.watchdog(abort_after=1.5)
     job.wait()
 """
