@@ -104,6 +104,13 @@ def __dir__() -> list[str]:
     return sorted([*__all__, "open", "testing", "__version__"])
 
 
+def _is_the_command() -> bool:
+    """Python imports the package before the command's first line can call `set_tool`."""
+    argv = getattr(_sys, "argv", None) or [""]
+    name = _sys.orig_argv[-len(argv)].removeprefix("-m") if argv[0] == "-m" else argv[0]
+    return name.replace("\\", "/").rpartition("/")[2] in ("mlshim", "mlshim.exe")
+
+
 def _start() -> None:
     if _settings.disabled():
         return
@@ -114,7 +121,7 @@ def _start() -> None:
             faulthandler.enable(_sys.__stderr__)
         except (OSError, ValueError):
             pass  # stderr is closed, so there is nowhere to print a traceback.
-    if _settings.may_be_in_job():
+    if _settings.may_be_in_job() and not (_settings.is_tool() or _is_the_command()):
         try:
             from mlshim._core import lifecycle
             from mlshim._logs import levels

@@ -52,7 +52,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _restore_environment():
-    """mlshim keeps its main pid and attempt in the environment; neither may leak into the next test."""
+    """mlshim keeps its main process and attempt in the environment; neither may leak into the next test."""
     before = dict(os.environ)
     yield
     for name in os.environ.keys() - before.keys():

@@ -80,6 +80,8 @@ def test_an_installed_copy_works_outside_the_checkout(way, wheel, house, tmp_pat
     (elsewhere / "use.py").write_text(USE)
     installed = json.loads(run(command, "run", "use.py", cwd=elsewhere))
     assert cloud.get("gs://my-bucket/hello.txt") == b"hello"
+    reads = f"PYTHONPATH=src {python} -c \"print(open('gs://my-bucket/hello.txt').read())\""
+    assert run(command, "run", "sh", "-c", reads, cwd=elsewhere) == "hello\n"
     assert installed["folder"].startswith(str(environment))
     checkout = (wheel.parent / "checkout" if way == "wheel" else tmp_path / "source") / "mlshim"
     expected = [str(path.relative_to(checkout)) for path in checkout.rglob("*.py")]

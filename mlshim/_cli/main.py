@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 
 import mlshim
+from mlshim._core import settings
 from mlshim._core.errors import UserError
 from mlshim._core.secrets import redact
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 COMMANDS = {
-    "run": "run a trainer under a parent that reports crashes and hangs",
+    "run": "run a trainer or its launcher under a parent that reports crashes and hangs",
     "rehearse": "try a submit command on this machine, as the service would run it",
     "doctor": "check versions, credentials, the bucket, logging and the GPU",
     "explain": "say what an exit status, an error line or a job dir means",
@@ -91,6 +92,7 @@ def _refuse(argv: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    settings.set_tool(True)
     words = list(sys.argv[1:] if argv is None else argv)
     # Where mlshim is a job's module, the service may put its --job-dir before the user's arguments.
     service = job_dir_words(words)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,8 +13,10 @@ from mlshim._core import identity, settings
 from mlshim._core.errors import UserError
 from mlshim._supervisor import interpreter, parent, signals
 
+_EXECUTABLES = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")  # How Linux's and macOS's begin.
 _DESCRIPTION = """\
-Run a trainer as Python would, with mlshim.install() called before its first line.
+Run a trainer as Python would, with mlshim.install() called before its first line. Or run any
+other program, such as torchrun or a shell script, and the trainers that it starts get that.
 
 A light parent stays beside it. It forwards signals, warns when memory runs short, and reports
 what a trainer cannot: a segfault, an abort, a kill, or a hang that holds the GIL. Reports go
@@ -24,17 +27,21 @@ def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "run",
         _DESCRIPTION,
-        usage="mlshim run [-h] (-m MODULE | SCRIPT) [ARGS ...]",
-        examples=["mlshim run -m trainer.task --job-dir gs://my-bucket/job", "mlshim run train.py --epochs 3"],
+        usage="mlshim run [-h] (-m MODULE | SCRIPT | PROGRAM) [ARGS ...]",
+        examples=[
+            "mlshim run -m trainer.task --job-dir gs://my-bucket/job",
+            "mlshim run train.py --epochs 3",
+            "mlshim run torchrun --nproc-per-node 2 train.py",
+        ],
     )
     parser.add_argument("-m", metavar="MODULE", help="the module to run, as with `python -m`")
-    parser.add_argument("script", metavar="SCRIPT", nargs="?", help="the file to run")
+    parser.add_argument("script", metavar="SCRIPT", nargs="?", help="the file to run, or a program on the PATH")
     parser.add_argument("args", metavar="ARGS", nargs="*", help="passed to the trainer untouched, --help included")
     return parser
 
 
 def _command(argv: list[str]) -> list[str]:
-    """`-m MODULE ARGS` or `SCRIPT ARGS`. Not by argparse, which would act on the trainer's flags and drop its `--`."""
+    """One of `child.main`'s forms. Not by argparse, which would act on the trainer's flags and drop its `--`."""
     job_dir = job_dir_words(argv)
     words = argv[len(job_dir) :]
     words = words[1:] if words[:1] == ["--"] else words
@@ -51,31 +58,63 @@ def _command(argv: list[str]) -> list[str]:
         raise UserError(
             f"{first.partition('=')[0]} is not an option of `mlshim run`: put the trainer's flags after its name"
         )
+    if program := _program(first):
+        return ["--exec", *program, *_appended([] if identity.flag_value("job-dir", rest) else job_dir, rest)]
     if not os.path.exists(first):
-        if first in ("python", "python3"):
-            raise UserError(f"leave out {first!r}: `mlshim run` takes its place")
         is_name = not first.endswith(".py") and all(part.isidentifier() for part in first.split("."))
-        raise UserError(f"there is no file {first!r}" + (f": for a module, write `-m {first}`" if is_name else ""))
+        raise UserError(
+            f"there is no file {first!r}, and no program of that name on the PATH"
+            + (f": for a module, write `-m {first}`" if is_name else "")
+        )
     return [first, *_placed(job_dir, rest)]
+
+
+def _program(name: str) -> list[str] | None:
+    """The words that start it, unless it is for this Python to run, or is nowhere."""
+    if os.path.isfile(name):
+        try:
+            with open(name, "rb") as file:
+                head = file.readline(256)
+        except OSError:
+            return None  # Python will say why.
+        # An installed script whose path is long starts with `#!/bin/sh`, and works either way.
+        if name.endswith(".py") or (head.startswith(b"#!") and b"python" in head):
+            return None
+        if head.startswith(b"#!"):  # As the kernel would, but a checkout may have lost the file's x bit.
+            return [*os.fsdecode(head[2:]).strip().split(maxsplit=1), name]
+        if head.startswith(_EXECUTABLES):
+            return [os.path.abspath(name)]
+        return ["sh", name] if name.endswith(".sh") else None
+    if any(os.path.isfile(os.path.join(name, main)) for main in ("__main__.py", "__main__.pyc")):
+        return None
+    if shutil.which(name):
+        return [name]
+    # A virtual environment's scripts are there even if nobody has activated it.
+    return [found] if (found := shutil.which(name, path=os.path.dirname(sys.executable))) else None
+
+
+def _appended(job_dir: list[str], words: list[str], start: int = 0) -> list[str]:
+    end = words.index("--", start) if "--" in words[start:] else len(words)
+    return [*words[:end], *job_dir, *words[end:]]
 
 
 def _placed(job_dir: list[str], words: list[str]) -> list[str]:
     """Add a `--job-dir` that stood before `run`. A launcher passes on only what follows the program that it starts."""
     for at, word in enumerate(words):
         if word.endswith(".py") or word in ("-m", "--module"):
-            later = words[at:]
-            if identity.flag_value("job-dir", later):
+            if identity.flag_value("job-dir", words[at:]):
                 break
-            end = at + later.index("--") if "--" in later else len(words)
-            return [*words[:end], *job_dir, *words[end:]]
+            return _appended(job_dir, words, at)
     return [*job_dir, *words]
 
 
 def main(argv: list[str]) -> int:
     command = _command(argv)
     if settings.disabled():
-        plain = [*interpreter.python(), *command]
+        plain = command[1:] if command[0] == "--exec" else [*interpreter.python(), *command]
         if os.name == "posix":
-            os.execv(sys.executable, plain)
+            from mlshim._supervisor.child import become
+
+            become(plain)
         return subprocess.call(plain)
     return signals.exit_as(parent.supervise(command))

@@ -19,7 +19,8 @@ from mlshim._core import identity, notices, settings
 
 __all__: list[str] = []
 
-_MAIN_PID = "_MLSHIM_MAIN_PID"
+# "<pid> <rank>" of the nearest trainer among this process and its ancestors.
+MAIN = "_MLSHIM_MAIN"
 
 
 class Phase(IntEnum):
@@ -42,6 +43,7 @@ _last_steps: list[Callable[[], None]] = []
 _ending: Ending | None = None
 _finishing = threading.RLock()
 _armed_pid = 0
+_stands_aside = False
 
 
 def on_ending(phase: Phase, step: Callable[[Ending], None]) -> None:
@@ -131,20 +133,35 @@ def in_multiprocessing_child() -> bool:
     return process.parent_process() is not None or getattr(process.current_process(), "_inheriting", False)
 
 
-def is_command_line_tool() -> bool:
-    argv = getattr(sys, "argv", None) or [""]
-    if argv[0] == "-m":  # Python is still importing the package that -m names.
-        return sys.orig_argv[-len(argv)] in ("mlshim", "-mmlshim")
-    main = getattr(sys.modules.get("__main__"), "__spec__", None)
-    return os.path.basename(argv[0]) in ("mlshim", "mlshim.exe") or getattr(main, "name", "") == "mlshim.__main__"
+def _rank() -> str:
+    """What differs for each rank. A trainer's own `RANK=0 WORLD_SIZE=1` or `LOCAL_RANK=0` is no change."""
+    rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
+    return f"{rank}/{os.environ.get('LOCAL_RANK', '0')}/{os.environ.get('TORCHELASTIC_RUN_ID')}"
 
 
 def is_main_process() -> bool:
-    """Whether this is the trainer's main process. The first to ask claims it, and its descendants inherit that."""
-    if is_command_line_tool() or (_MAIN_PID not in os.environ and in_multiprocessing_child()):
+    """Whether this is the main process of a trainer or of a rank.
+
+    The first to ask claims that, and its descendants inherit the claim unless they were started as another rank.
+    """
+    if _stands_aside or settings.is_tool():
         return False
-    identity.current()  # Fixed now, so that workers share it.
-    return os.environ.setdefault(_MAIN_PID, str(os.getpid())) == str(os.getpid())
+    pid, _, rank = os.environ.get(MAIN, "").partition(" ")
+    if pid != str(os.getpid()):
+        if rank == _rank_at_start or in_multiprocessing_child():
+            return False
+        identity.current()  # Fixed now, so that workers share it.
+        os.environ[MAIN] = f"{os.getpid()} {_rank_at_start}"
+    return True
+
+
+def stand_aside() -> bool:
+    """Leave the claim to a descendant. Returns whether an ancestor has it already."""
+    global _stands_aside
+    _stands_aside = True
+    if os.environ.get(MAIN, "").startswith(f"{os.getpid()} "):  # A trainer has become this program, by `exec`.
+        del os.environ[MAIN]
+    return MAIN in os.environ
 
 
 def starts_job_checks() -> bool:
@@ -163,5 +180,6 @@ def _reset() -> None:
     _ending, _finishing = None, threading.RLock()
 
 
+_rank_at_start = _rank()
 after_fork(_reset)
 atexit.register(id, _LastCall())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import time
 
 from mlshim._core import secrets
@@ -13,18 +14,80 @@ TYPE_CHECKING = False  # The trainer would wait for the parent to import `typing
 if TYPE_CHECKING:
     from typing import Any
 
-# "<the parent's pid>:<folder>". The trainer's own children inherit it, but have another parent.
+# "<the parent's pid>:<folder>". Every descendant inherits it.
 VARIABLE = "_MLSHIM_PARENT"
 FOLDER = "parent"  # Inside the scratch folder.
 
 _shared = secrets.known()  # The parent has the same environment and command line to begin with.
+_joined = 0  # The pid of this process, if its reports go through the parent.
 
 
 class ParentLink:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, parent: int = 0) -> None:
+        self.folder, self.parent = folder, parent
         self.dump = os.path.join(folder, "stacks")
-        """Where the trainer prints its stacks on SIGURG."""
+        """Where each Python process of the run prints its stacks on SIGURG."""
+
+    def is_parent(self) -> bool:
+        """Whether the parent started this very process, with no shell or launcher between."""
+        return self.parent == os.getppid()
+
+    def join(self, *, as_trainer: bool = False, as_launcher: bool = False) -> None:
+        """Be known as a trainer or a launcher. With either keyword, reports go through the parent from now on.
+
+        The parent follows one trainer at a time, so another that runs beside it reports for itself.
+        """
+        global _joined
+        self.write(f"{os.getpid()}.joined", "")
+        if as_trainer and self._lock("trainer", wait=False) is not None:
+            for topic in ("watchdog", "preemption", "goodbye"):  # An earlier trainer's, in a script that runs several.
+                with contextlib.suppress(OSError):
+                    os.remove(os.path.join(self.folder, topic))
+            self.tell("trainer", pid=os.getpid(), time=time.time(), direct=self.is_parent())
+        elif not as_launcher:
+            return
+        _joined = os.getpid()
+
+    def has_joined(self, pid: int) -> bool:
+        return os.path.exists(os.path.join(self.folder, f"{pid}.joined"))
+
+    def _lock(self, name: str, *, wait: bool) -> int | None:
+        """A descriptor that holds the lock, for this process and not its forks, until it is closed."""
+        descriptor = os.open(os.path.join(self.folder, f"{name}.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            if hasattr(os, "lockf"):
+                os.lockf(descriptor, os.F_LOCK if wait else os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    def offer_stacks(self) -> None:
+        import faulthandler
+
+        if hasattr(faulthandler, "register"):
+            # SIGURG is ignored by default, so it cannot kill a process that lacks this handler.
+            faulthandler.register(signal.SIGURG, os.open(self.dump, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+
+    def stacks_of(self, pid: int, seconds: float = 2.0) -> str:
+        """faulthandler's dump of any Python process of the run, or nothing. A thread's ID aims the signal at that one.
+
+        Only for a process that is stalled or about to be killed: a dump by signal can crash a busy one.
+        """
+        dump = ""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            if (lock := self._lock("stacks", wait=True)) is not None:  # All share the file.
+                stack.callback(os.close, lock)
+            os.truncate(self.dump, 0)
+            os.kill(pid, signal.SIGURG)
+            file = stack.enter_context(open(self.dump, encoding="ascii", errors="replace"))
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline:
+                time.sleep(0.1)
+                if not (more := file.read()) and dump:
+                    break
+                dump += more
+        return dump
 
     def write(self, name: str, text: str) -> bool:
         """Replace a file in one step. False where that fails, as on a full disk."""
@@ -75,7 +138,19 @@ class ParentLink:
         return texts
 
 
-def to_parent() -> ParentLink | None:
-    """The link, in the process that `mlshim run` started, for as long as the parent lives."""
+def to_run() -> ParentLink | None:
+    """The link, in any process beneath `mlshim run`, for as long as the parent listens."""
     pid, _, folder = os.environ.get(VARIABLE, "").partition(":")
-    return ParentLink(folder) if pid == str(os.getppid()) else None
+    if not pid.isdigit() or not os.path.isdir(folder):
+        return None
+    try:
+        if os.name == "posix":
+            os.kill(int(pid), 0)
+    except OSError:
+        return None
+    return ParentLink(folder, int(pid))
+
+
+def to_parent() -> ParentLink | None:
+    """The link, in a process whose reports go through the parent."""
+    return to_run() if _joined == os.getpid() else None

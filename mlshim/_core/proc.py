@@ -94,6 +94,11 @@ def is_suspended(pid: int) -> bool:
     return _stat(f"/proc/{pid}")[:1] in (["T"], ["t"])
 
 
+def is_alive(pid: int) -> bool:
+    """False for one that has ended, though nobody has waited for it yet."""
+    return _stat(f"/proc/{pid}")[:1] not in ([], ["Z"], ["X"])
+
+
 def descendants(pid: int) -> list[int]:
     if not available():
         return []

@@ -13,6 +13,7 @@ from mlshim._core import notices
 
 __all__: list[str] = []
 
+TOOL = "_MLSHIM_TOOL"
 BACKENDS = ("auto", "gcs", "gfile")
 # Any one of these means a cloud job. TF_CONFIG may too, depending on what it holds.
 JOB_VARIABLES = (
@@ -105,6 +106,18 @@ def attempt(restarts: int = 0) -> str:
     seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
     fresh = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(seconds))}{milliseconds:03}Z-{os.urandom(3).hex()}"
     return os.environ.setdefault(f"_MLSHIM_ATTEMPT{restarts or ''}", fresh)
+
+
+def set_tool(is_tool: bool) -> None:
+    """Say whether this process is running mlshim's own command or launcher, and so is no trainer."""
+    if is_tool:
+        os.environ[TOOL] = str(os.getpid())
+    else:
+        os.environ.pop(TOOL, None)
+
+
+def is_tool() -> bool:
+    return os.environ.get(TOOL) == str(os.getpid())
 
 
 def may_be_in_job() -> bool:

@@ -2,7 +2,7 @@
 
 multiprocessing and loky send each such worker a pickled dict before anything else, and ignore keys that they do not
 know. One more entry, which makes the calls as it is unpickled, reaches exactly those workers before they import the
-trainer. A `sitecustomize` on PYTHONPATH would reach every Python that the trainer starts, and hide the image's own.
+trainer. Other subprocesses are reached only under `mlshim run`, by its `sitecustomize`.
 """
 
 from __future__ import annotations

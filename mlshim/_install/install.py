@@ -49,6 +49,12 @@ def install(
         job_start.start(files=files, logs=logs, profiling=profiling)
 
 
+def install_files() -> None:
+    """For a process beneath `mlshim run` that is no trainer, and so does none of a job's work."""
+    spawning.repeat("install", files=True, flags=False, profiling=False, logs=False, reports=False)
+    _run_only({part: functools.partial(_patch, part) for part in ("files", "workers")})
+
+
 def uninstall() -> None:
     """Put back what `install` changed. Workers that are running already stay as they are."""
     _run_only({})

@@ -134,7 +134,7 @@ def _entry(url: Url) -> Entry | None:
 
 def _records_folder() -> str | None:
     own = identity.own_dir()
-    if own is None or lifecycle.is_command_line_tool() or not (own.startswith("gs://") or identity.inside_job()):
+    if own is None or settings.is_tool() or not (own.startswith("gs://") or identity.inside_job()):
         return None
     return f"{own}/renames"
 

@@ -1,33 +1,38 @@
-"""The first code in the process that `mlshim run` starts: prepares it, then runs the trainer as Python would."""
+"""The first code in the process that `mlshim run` starts: prepares it, then runs the program as Python would."""
 
 from __future__ import annotations
 
-import atexit
 import builtins
 import contextlib
-import faulthandler
 import os
+import pkgutil
 import runpy
 import signal
 import sys
 import types
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
-import mlshim
-from mlshim._core import notices, parent_link
-from mlshim._watch import arm
+from mlshim._core import notices, settings
+from mlshim._supervisor import descendant
+from mlshim._supervisor.startup import sitecustomize
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    """The command line is `-m MODULE ARGS` or `SCRIPT ARGS`."""
+    """The command line is `-m MODULE ARGS`, `SCRIPT ARGS`, or `--exec PROGRAM ARGS`."""
+    _die_with_parent()
+    if sys.argv[1] == "--exec":
+        _reach_descendants()
+        become(sys.argv[2:])
     module = sys.argv[2] if sys.argv[1] == "-m" else None
     sys.argv[:] = ["-m", *sys.argv[3:]] if module else sys.argv[1:]
     adds_folder = "" in sys.path  # Not under -P or -I.
     if adds_folder:
         sys.path.remove("")
-    _prepare()
+    if (kind := sitecustomize.kind_of(module or sys.argv[0])) != "untouched":
+        _reach_descendants()
+        descendant.prepare(kind)
     trainer = types.ModuleType("__main__")
     vars(trainer).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = trainer
@@ -35,7 +40,7 @@ def main() -> None:
     if module:
         sys.path[:0] = [os.getcwd()] * adds_folder
         runpy._run_module_as_main(module)  # type: ignore[attr-defined]  # What `python -m` itself calls.
-    elif _holds_main(path):
+    elif pkgutil.get_importer(path):  # A folder or a zip file, which Python runs by its __main__.py.
         sys.path.insert(0, path)
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
     else:
@@ -51,40 +56,30 @@ def _compile(source: bytes, path: str) -> types.CodeType:
     return compile(source, path, "exec", dont_inherit=True)
 
 
-def _holds_main(path: str) -> bool:
-    """A folder or a zip file, which Python runs by its __main__.py."""
-    for hook in sys.path_hooks:
-        with contextlib.suppress(ImportError):
-            hook(path)
-            return True
-    return False
-
-
-def _prepare() -> None:
+def become(command: list[str]) -> None:
+    """Replace this process with a program, or exit as a shell would where that fails."""
+    settings.set_tool(False)
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
-        if parent := parent_link.to_parent():
-            _serve(parent)
-        arm.arm()  # On a laptop too: reports are what `mlshim run` is for.
-        mlshim.install()
-    except Exception as exc:
-        notices.warn(f"the trainer runs without mlshim.install(), which failed: {type(exc).__name__}: {exc}")
+        os.execvp(command[0], command)
+    except OSError as exc:
+        notices.say(f"mlshim: cannot start {command[0]}: {exc.strerror}. If it is a script, check its #! line\n")
+        sys.exit(127 if isinstance(exc, FileNotFoundError) else 126)
 
 
-def _say_goodbye() -> None:
-    """Lets the parent tell `sys.exit` from `os._exit`. A forked child has no link, so it says nothing."""
-    if parent := parent_link.to_parent():
-        parent.share_secrets()
-        parent.tell("goodbye")
+def _reach_descendants() -> None:
+    folder = sitecustomize.FOLDER
+    others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != folder]
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, *others] if any(others) else [folder])
+    os.environ[sitecustomize.FOLDER_VARIABLE], os.environ[sitecustomize.PREFIX_VARIABLE] = folder, sys.prefix
 
 
-def _serve(parent: parent_link.ParentLink) -> None:
-    atexit.register(_say_goodbye)
-    if hasattr(faulthandler, "register"):
-        # SIGURG is ignored by default, so it cannot kill a process that has lost this handler.
-        faulthandler.register(signal.SIGURG, os.open(parent.dump, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+def _die_with_parent() -> None:
+    """SIGKILL cannot be forwarded, and whoever sends it to the parent means the program."""
     if sys.platform == "linux":
         with contextlib.suppress(ImportError):
             import ctypes
 
-            # SIGKILL cannot be forwarded, and whoever sends it to the parent means the trainer.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

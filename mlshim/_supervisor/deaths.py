@@ -24,12 +24,22 @@ _PACKAGE = os.path.dirname(mlshim.__file__) + os.sep
 def judge(status: int, last_words: Report | None, text: str, link: ParentLink, memory: Memory) -> Report | None:
     """The one report of this ending, or None if it was not a bad one. `last_words` is the trainer's own, if any."""
     output = split(text)
+    trainer = link.heard("trainer")
+    direct = trainer is not None and trainer["direct"]
     if last_words is not None:
         report = last_words
-        if status != report.status:
+        if status != report.status and not direct:
+            report.notes.append("After that, the program that had started it ended with the status below.")
+        elif status != report.status:
             report.notes.append("After that, while it was shutting down, the process ended with the status below.")
     elif status in (0, -signal.SIGINT) or (status == -signal.SIGTERM and identity.is_parameter_server()):
         return None  # Ctrl-C needs no explaining, and every healthy job ends by stopping its parameter servers.
+    elif status > 0 and not direct and (trainer is None or link.heard("goodbye") is not None):
+        # No trainer of its own was cut short: it is a launcher with ranks, or a script that failed at another step.
+        report = Report("exit", f"The program exited with status {status}", fix="Its last output should say why.")
+        causes.add_to(report, "\n".join(output.said[-_LINES_OF_EVIDENCE:]))
+    elif not direct and status - 128 in signal.valid_signals():  # A shell's word for its child's death by a signal.
+        report = _signalled(status - 128, output, link.heard("watchdog"), memory)
     elif status > 0:
         report = _exited(status, output, link)
     else:

@@ -22,8 +22,7 @@ from mlshim._supervisor import interpreter
 
 # Recovering a large file may take long, and every request inside the child has a deadline of its own.
 _SECONDS = 900.0
-# Named as the command is, or the child would take itself for the trainer.
-_START = "sys.argv[0] = 'mlshim'; from mlshim._supervisor.delivery import deliver; deliver()"
+_START = "from mlshim._supervisor.delivery import deliver; deliver()"
 
 
 class Delivery:
@@ -93,9 +92,9 @@ def _try(what: str, step: Callable[[], None]) -> None:
 def _log(report: Report | None, warning: str | None) -> None:
     if identity.inside_job() and (warning or (report and report.outcome != "recovered")):
         from mlshim._logs import delivery
-        from mlshim._logs import handler as _handler
+        from mlshim._logs.handler import StackdriverHandler
 
-        handler = _handler.StackdriverHandler()
+        handler = StackdriverHandler()
         if report:
             publish.log(report)
         if warning:

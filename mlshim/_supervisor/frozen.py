@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 from typing import Any
@@ -22,7 +21,7 @@ class FrozenWatch:
     """Does nothing for as long as the trainer's own watchdog, which knows more, is heard from."""
 
     def __init__(self, pid: int, link: ParentLink) -> None:
-        self._pid, self._link = pid, link
+        self.pid, self._link = pid, link
         self._alarm = hangs.Alarm("frozen")
         self._detector: proc.StallDetector | None = None
         self._next_look = self._silence = 0.0
@@ -42,12 +41,12 @@ class FrozenWatch:
         limits: tuple[float, float | None] = heard["limits"]
         self._next_look = now + hangs.interval(*limits, longest=5.0)
         # The thread has gone if Python is shutting down, or the trainer has become another program.
-        holds_gil = heard["thread"] in proc.threads(self._pid) or not proc.available()
+        holds_gil = heard["thread"] in proc.threads(self.pid) or not proc.available()
         stalled = self._stalled(heard, holds_gil)
         if not self._alarm.due(stalled, *limits):
             return self._alarm.recovered(stalled)
         report = Report("hang", f"No progress for {hangs.duration(stalled)}", stacks=self.stacks())
-        report.children = proc.describe_descendants(self._pid)
+        report.children = proc.describe_descendants(self.pid)
         if holds_gil:
             report.cause = "a native call holds the GIL, so no Python thread can run"
             report.fix = "The stacks show the call. Look for a lock that it waits for, such as one held across a fork."
@@ -59,10 +58,10 @@ class FrozenWatch:
         return self._alarm.record(report, stalled, limits[1])
 
     def _stalled(self, heard: dict[str, Any], holds_gil: bool) -> float:
-        self._detector = self._detector or proc.StallDetector(self._pid)
+        self._detector = self._detector or proc.StallDetector(self.pid)
         if not holds_gil:
             return 0.0 if self._is_server else self._detector.look()
-        if heard["beats"] and not proc.is_suspended(self._pid):
+        if heard["beats"] and not proc.is_suspended(self.pid):
             return self._silence
         # No thread leads: waking to ask for the GIL is not progress, and `time.sleep` would have let go of it.
         return self._detector.look(leaders=(), ignored=lambda: (heard["thread"],), busy=_BUSY)
@@ -70,16 +69,8 @@ class FrozenWatch:
     def stacks(self) -> list[dict[str, str]]:
         """Only for a process that is stalled or about to be killed: a dump by signal can crash a busy one."""
         heard = self._link.heard("watchdog")
-        if not hasattr(signal, "SIGURG") or not os.path.exists(self._link.dump):
-            return deaths.last_seen(heard)
-        os.truncate(self._link.dump, 0)
         # Aimed at the watchdog thread, since in the trainer's it could cut a blocking call short.
         thread = (heard or {}).get("thread")
-        os.kill(thread if thread in proc.threads(self._pid) else self._pid, signal.SIGURG)
-        dump, deadline = "", time.monotonic() + 2.0
-        while time.monotonic() < deadline:
-            time.sleep(0.1)
-            dump, before = proc.read(self._link.dump), dump
-            if dump and dump == before:
-                break
+        target = thread if thread in proc.threads(self.pid) else self.pid
+        dump = self._link.stacks_of(target) if hasattr(signal, "SIGURG") else ""
         return deaths.dumped(output.dumped_threads(dump), fatal=False) or deaths.last_seen(heard)

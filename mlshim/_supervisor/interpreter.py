@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from mlshim._core.settings import TOOL
+
 
 def python() -> list[str]:
     """This interpreter, with the options that it was given, such as -O and -W."""
@@ -11,4 +13,5 @@ def python() -> list[str]:
 
 def python_running(code: str) -> list[str]:
     """A command that runs our code. `-c` puts the working folder first, where a `queue.py` would shadow ours."""
-    return [*python(), "-c", f"import sys; sys.path.sort(key=lambda folder: not folder); {code}"]
+    start = f"import os, sys; sys.path.sort(key=lambda folder: not folder); os.environ[{TOOL!r}] = str(os.getpid())"
+    return [*python(), "-c", f"{start}; {code}"]

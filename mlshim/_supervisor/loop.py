@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mlshim._core import identity, memory, notices, proc, secrets, threads
 from mlshim._core.parent_link import ParentLink
@@ -36,11 +37,13 @@ class Supervisor:
         self._imposed: int | None = None  # The status to end with, where the SIGKILL was ours.
         self._kill_at: float | None = None
         self._peak: int | None = None
+        self._beneath: list[int] = []  # The outermost trainers and launchers under the program, as of a SIGTERM.
+        self._orphaned = False
         self._faults: set[str] = set()
 
     def run(self) -> int:
         looked = time.monotonic()
-        while (status := self._reap()) is None:
+        while (status := self._reap()) is None or self._outlived(status):
             if number := self._signals.wait(_PAUSE):
                 self._forward(number)
             if time.monotonic() - looked >= _PAUSE:
@@ -82,10 +85,28 @@ class Supervisor:
                     break
         return self._trainer.returncode
 
+    def _outlived(self, status: int) -> bool:
+        """A shell dies of SIGTERM without passing it on. Its trainer is owed the signal, and the time to save."""
+        if status != -signal.SIGTERM or self._imposed is not None:
+            return False
+        if not self._orphaned:
+            self._orphaned = True
+            self._forward(signal.SIGTERM)
+        return bool(self._living())
+
+    def _living(self) -> list[int]:
+        return [self._trainer.pid] if self._trainer.returncode is None else list(filter(proc.is_alive, self._beneath))
+
     def _forward(self, number: int) -> None:
         if number == getattr(signal, "SIGWINCH", None):
             self._tee.resize()
-        os.kill(self._trainer.pid, number)  # Not `send_signal`, which might reap the trainer behind our back.
+        is_shell = self._trainer.returncode is None and not self._link.has_joined(self._trainer.pid)
+        if number == signal.SIGTERM and is_shell:
+            joined = set(filter(self._link.has_joined, proc.descendants(self._trainer.pid)))
+            self._beneath = list(joined.difference(*map(proc.descendants, joined)))
+        for pid in self._living():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)  # Not `send_signal`, which might reap the trainer behind our back.
         if number == signal.SIGTERM and self._kill_at is None and (asked := self._link.heard("preemption")):
             self._kill_at = time.monotonic() + asked["seconds"] + 1
 
@@ -97,13 +118,27 @@ class Supervisor:
 
     def _kill(self, status: int) -> None:
         self._imposed = status
-        proc.kill_descendants(self._trainer.pid)
-        os.kill(self._trainer.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        for pid in self._living():
+            proc.kill_descendants(pid)
+            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def _pass_reports_on(self) -> None:
         self._link.take_secrets()
+        # In this order, so that each report of an earlier trainer is in hand.
+        trainer = self._link.heard("trainer")
         for text in self._link.take_reports():
-            self._take(from_json(text))
+            report = from_json(text)
+            self._pass_over_earlier(self._link.heard("trainer"), report.time)
+            self._take(report)
+        self._pass_over_earlier(trainer, time.time())
+
+    def _pass_over_earlier(self, trainer: dict[str, Any] | None, now: float) -> None:
+        """A script has gone on to another trainer, so the failure of the one before is not how the job ends."""
+        if (earlier := self._last_words) and trainer and earlier.time < trainer["time"] <= now:
+            earlier.name, earlier.outcome = f"{earlier.name}.{earlier.kind}", "running"
+            earlier.notes.append("The program that had started this process went on to start another.")
+            self._last_words = None
+            self._publish(earlier)
 
     def _take(self, report: Report) -> None:
         if report.kind == "hang" and self._last_words is not None:  # It is stuck on its way out.
@@ -122,6 +157,11 @@ class Supervisor:
             self._delivery.send_warning(warning)
 
     def _watch_frozen(self) -> None:
+        if (trainer := self._link.heard("trainer")) and not trainer["direct"]:
+            if not proc.is_alive(trainer["pid"]):
+                return
+            if trainer["pid"] != self._frozen.pid:
+                self._frozen = FrozenWatch(trainer["pid"], self._link)
         if self._imposed is None and (report := self._frozen.look()):
             self._take(report)
             if report.outcome == "ended":

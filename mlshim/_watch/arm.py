@@ -36,7 +36,7 @@ def is_armed() -> bool:
     return _armed_pid == os.getpid()
 
 
-def arm() -> None:
+def arm(*, hangs: bool = True) -> None:
     global _armed_pid, _hook
     if is_armed():
         return
@@ -45,7 +45,8 @@ def arm() -> None:
         _hook = threading.excepthook = _ThreadHook()
     # The main thread needs no hook, which a trainer's own `sys.excepthook` could displace.
     lifecycle.on_ending(lifecycle.Phase.REPORT, _report_ending)
-    watchdog.start()
+    if hangs:
+        watchdog.start()
 
 
 def disarm() -> None:

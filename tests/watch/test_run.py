@@ -250,7 +250,6 @@ def test_disabled_it_is_plain_python(start):
         (["-m"], "needs the name of a module"),
         (["trainer.task"], "write `-m trainer.task`"),
         (["missing.py"], "there is no file 'missing.py'"),
-        (["python", "train.py"], "leave out 'python'"),
         (["--epochs=3", "train.py"], "after its name"),
     ],
 )
