@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from mlshim._core.identity import Identity
 from mlshim._reports import causes, statuses
 from mlshim._reports.history import Process
+from mlshim._reports.log_files import Line
 from mlshim._reports.report import Report
 
 _EXIT = re.compile(
@@ -49,13 +49,8 @@ def is_status(number: int) -> bool:
     return -64 <= number <= 255
 
 
-def _message(entry: Mapping[str, Any]) -> str:
-    payload = entry.get("jsonPayload")
-    return str(payload.get("message", "") if isinstance(payload, dict) else entry.get("textPayload", ""))
-
-
-def read(entries: Iterable[Mapping[str, Any]]) -> tuple[list[Process], list[Exit]]:
-    text = "\n".join(map(_message, sorted(entries, key=lambda entry: str(entry.get("timestamp")))))
+def read(lines: Sequence[Line]) -> tuple[list[Process], list[Exit]]:
+    text = "\n".join(line.text for line in lines)
     # gcloud prints the message as one quoted string, with its line breaks spelled out.
     reports = [
         Report("log", f"{cause.detail}", None, cause.fix, cause.check, time=0, task="", name="", rank=None)

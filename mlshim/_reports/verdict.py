@@ -7,11 +7,11 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from mlshim._core.secrets import redact
 from mlshim._core.text import printable
-from mlshim._reports import causes, history, log_reports
+from mlshim._reports import causes, history, log_files, log_reports
 from mlshim._reports.history import Process
 from mlshim._reports.log_reports import Exit
 from mlshim._reports.report import Report, as_dict, cleaned
@@ -80,14 +80,27 @@ def of_job_dir(job_dir: str) -> Verdict:
 
 
 def of_log(text: str) -> Verdict:
-    """From a job's output or the service's message, oldest line first."""
-    return of_entries([{"textPayload": text}])
+    """From a job's output, or the service's message."""
+    return _of_lines(log_files.of_text(text))
 
 
 def of_entries(entries: Iterable[Mapping[str, Any]]) -> Verdict:
-    """From Cloud Logging's entries as its REST API spells them, in any order."""
-    processes, exits = log_reports.read(entries)
-    return dataclasses.replace(of_processes(processes), exits=exits)
+    """From Cloud Logging's entries as its REST API spells them, oldest or newest first."""
+    return _of_lines(log_files.of_entries(entries))
+
+
+def of_file(file: IO[bytes]) -> Verdict:
+    """From a log in any of the forms of `log_files`. Raises ValueError for one that cannot be read."""
+    log = log_files.of_file(file)
+    if not any(line.text.strip() for line in log.lines):
+        raise ValueError("it holds no line of a log")
+    return _of_lines(log)
+
+
+def _of_lines(log: log_files.Log) -> Verdict:
+    processes, exits = log_reports.read(log.lines)
+    unreadable = [f"{log.damaged} of the log's entries, which are damaged or cut short"] if log.damaged else []
+    return dataclasses.replace(of_processes(processes), exits=exits, unreadable=unreadable)
 
 
 def of_processes(processes: Sequence[Process]) -> Verdict:

@@ -56,7 +56,7 @@ def test_the_services_message_is_explained_quoted_or_not_or_on_stdin(explain, mo
         "The replica master 0 exited with a non-zero status of 250. Termination reason: Error. "
         "The replica worker 1 ran out-of-memory and exited with a non-zero status of 247. To find out more -- see logs"
     )
-    monkeypatch.setattr(sys, "stdin", io.StringIO(line))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(line.encode())))
     text = explain(line)
     assert text == explain(*line.split()) == explain("-")
     assert "Replica master 0: exit status 250 is SIGABRT" in text

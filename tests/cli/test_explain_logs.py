@@ -1,0 +1,146 @@
+"""`mlshim explain FILE`: a log in each form that people get it in."""
+
+import csv
+import io
+import json
+import resource
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from mlshim._cli.main import main
+
+TRACEBACK = """\
+Traceback (most recent call last):
+  File "/app/train.py", line 9, in <module>
+    import einops
+ModuleNotFoundError: No module named 'einops'"""
+ENDING = "The replica workerpool0-0 exited with a non-zero status of 1. Termination reason: Error."
+LINES = [
+    *(("workerpool0-0", second, f"step {second} loss 0.5, größe 3") for second in range(3)),
+    *(("workerpool0-0", 7, line) for line in TRACEBACK.splitlines()),  # All at one time.
+    ("service", 9, ENDING),
+]
+
+
+def entries(lines=LINES):
+    return [
+        {
+            "insertId": f"id{position}",
+            **(
+                {"textPayload": text} if task == "service" else {"jsonPayload": {"levelname": "ERROR", "message": text}}
+            ),
+            "resource": {"type": "ml_job", "labels": {"job_id": "1", "task_name": task}},
+            "timestamp": f"2026-03-12T09:41:{second:02}.123456789Z",
+        }
+        for position, (task, second, text) in enumerate(lines)
+    ]
+
+
+def as_csv(rows, **dialect):
+    file = io.StringIO()
+    table = csv.writer(file, **dialect)
+    table.writerow(["insertId", "jsonPayload.message", "resource.labels.task_name", "textPayload", "timestamp"])
+    for row in rows:
+        message, task = row.get("jsonPayload", {}).get("message"), row["resource"]["labels"]["task_name"]
+        table.writerow([row["insertId"], message, task, row.get("textPayload"), row["timestamp"]])
+    return file.getvalue()
+
+
+PLAIN = "".join(f"{text}\n" for *_, text in LINES)
+FORMS = {
+    "plain": PLAIN,
+    "plain, newest first": "".join(PLAIN.splitlines(keepends=True)[::-1]),
+    "stream-logs": "".join(f"ERROR\t2026-03-12 09:41:{at:02} +0000\t{task}\t\t{text}\n" for task, at, text in LINES),
+    "gcloud's JSON": json.dumps(entries()[::-1], indent=2),
+    "gcloud's YAML": yaml.safe_dump_all(entries()[::-1], explicit_start=True, width=40),
+    "the console's JSON": json.dumps(entries()),
+    "the API's answer": json.dumps({"entries": entries(), "nextPageToken": "x"}, indent=2),
+    "a sink's lines": "\n".join(map(json.dumps, entries())),
+    "CSV": as_csv(entries()[::-1]),
+    "CSV from a spreadsheet": "Logs\r\n\r\n" + as_csv(entries(), delimiter=";"),
+}
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    def run(content, *options, status=0):
+        (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
+        capsys.readouterr()
+        assert main(["explain", str(tmp_path / "log"), *options]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in options else printed.out
+
+    return run
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+def test_each_form_gives_the_same_verdict(explain, form, encoding):
+    verdict = explain(FORMS[form].encode(encoding), "--json")
+    assert (verdict["known_cause"], verdict["failed"], verdict["unreadable"]) == ("missing-module", True, [])
+    assert verdict["exits"] == [{"status": 1, "task": "workerpool0-0", "out_of_memory": False}]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.replace(" ", "\xa0"),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("ModuleNotFoundError", "\x1b[1;35mModuleNotFoundError\x1b[0m\x1b]0;title\x07"),
+        lambda text: "a helper exited with code 1000\n" + text,
+    ],
+)
+def test_what_copying_does_to_a_log_changes_nothing(explain, change):
+    assert explain(change(PLAIN)) == explain(PLAIN)
+
+
+@pytest.mark.parametrize(
+    "form, old, new",
+    [
+        ("gcloud's JSON", '"id1"', "[" * 50_000),
+        ("a sink's lines", '"id1",', ""),
+        ("gcloud's YAML", "insertId: id1", "insertId: " + "[" * 50_000),
+        ("gcloud's YAML", "insertId: id1", 'insertId: "\\UFFFFFFFF"'),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_damaged_entry_is_counted_and_hides_no_other(explain, form, old, new):
+    verdict = explain(FORMS[form].replace(old, new), "--json")
+    assert verdict["known_cause"] == "missing-module" and verdict["unreadable"][0].startswith("1 of")
+
+
+def test_a_healthy_log_has_a_verdict_too(explain):
+    healthy = "step 1 loss 0.5\nJob completed successfully.\n"
+    verdict = explain(healthy, "--json")
+    assert (verdict["known_cause"], verdict["failed"], verdict["reports"]) == (None, False, [])
+    assert "shows no failure" in explain(healthy)
+
+
+def test_a_log_in_a_bucket_is_read(local_cloud, capsys):
+    local_cloud.create_bucket("b")
+    local_cloud.put("gs://b/job.log", PLAIN.encode())
+    assert main(["explain", "--json", "gs://b/job.log"]) == 0
+    assert json.loads(capsys.readouterr().out)["known_cause"] == "missing-module"
+
+
+@pytest.mark.parametrize(
+    "content, words",
+    [(PLAIN.encode("utf-16"), "UTF-8"), (b"\x1f\x8b\x08\0", "unpack"), (b"\n", "no line")],
+    ids=["utf-16", "gzip", "empty"],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_reason(explain, content, words):
+    assert words in explain(content, status=2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+def test_an_endless_file_is_refused_within_the_limits():
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (300 * 10**6,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+    command = [sys.executable, "-m", "mlshim", "explain", "/dev/zero"]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap)
+    assert done.returncode == 2 and "over 256 MiB" in done.stderr
