@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
+from mlshim._core import activity
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -41,6 +43,7 @@ class _Thread(threading.Thread):
         self.role: Role = Role.SIDE if isinstance(starter, _Thread) and starter.role is Role.SIDE else role
 
     def run(self) -> None:
+        activity.enter_own_thread(side_work=self.role is Role.SIDE)
         try:
             super().run()
         finally:
@@ -74,7 +77,7 @@ class Background(Generic[R]):
     """One call, started in the background. Where no thread is running it, `result` does."""
 
     def __init__(self, call: Callable[[], R], name: str = "task", role: Role = Role.TRAINER) -> None:
-        self._call = call
+        self._call, self._role = call, role
         self._done = threading.Event()
         self._error: BaseException | None = None
         self._runner = os.getpid() if start_thread(self._run, name, role) else None
@@ -91,7 +94,10 @@ class Background(Generic[R]):
         if self._runner != os.getpid() and not self._done.is_set():
             self._done = threading.Event()
             self._run()
-        return self._done.wait(timeout)
+        if self._role is not Role.TRAINER:
+            return self._done.wait(timeout)
+        with activity.waiting():  # What we do for the trainer in the background is transfers.
+            return self._done.wait(timeout)
 
     def result(self) -> R:
         self.wait()

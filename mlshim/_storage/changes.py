@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mlshim._core import activity
 from mlshim._core.urls import Url
 from mlshim._storage import tensorflow_cache
 from mlshim._storage.store import PARTS, Entry
@@ -21,6 +22,7 @@ def stored(url: Url, entry: Entry) -> None:
         if len(_last_stored) >= _REMEMBERED:
             _last_stored.clear()
         _last_stored[url] = entry
+        activity.stored(url)
         tensorflow_cache.clear()
 
 

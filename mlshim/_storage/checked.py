@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mlshim._core import activity
 from mlshim._core.threads import Background
 from mlshim._core.urls import Url
 from mlshim._storage import crc
@@ -49,6 +50,7 @@ class CheckedStore(GcsStore):
             if entry.size < SMALL and not entry.gzipped:
                 data = _try_gfile(lambda: read_up_to(self._gfile.GFile(str(url), "rb"), entry.size))
                 if data is not None and len(data) == entry.size and crc.extend(0, data) == entry.crc:
+                    activity.read(url)
                     return Snapshot(url, entry, data)
         return super().read(url)
 

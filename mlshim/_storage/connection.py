@@ -23,10 +23,10 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 from requests.structures import CaseInsensitiveDict
 
-from mlshim._core import credentials, google_errors, identity, lifecycle, settings
+from mlshim._core import activity, credentials, google_errors, identity, lifecycle, settings
 from mlshim._core.secrets import redact
 from mlshim._core.urls import Url
-from mlshim._storage import errors
+from mlshim._storage import errors, unanswered
 from mlshim._storage.retry import Damaged, Transient, silence_limit
 from mlshim._storage.tls import SharedTlsAdapter
 
@@ -103,6 +103,7 @@ class Connection:
 
     def get(self, url: Url, address: str, headers: dict[str, str]) -> requests.Response:
         """`send` for a download, with its body unread. Skipping the session's general steps halves the CPU time."""
+        activity.read(url)
         request = requests.PreparedRequest()
         request.method, request.url = "GET", address
         request.headers = CaseInsensitiveDict({"User-Agent": str(self._session.headers["User-Agent"]), **headers})
@@ -123,7 +124,8 @@ class Connection:
     def translating(self, url: Url) -> Iterator[None]:
         # `from None` throughout: these exceptions quote the request's address, and an upload's is a credential.
         try:
-            yield
+            with unanswered.Call(url):
+                yield
         except google.auth.exceptions.RefreshError as exc:
             if getattr(exc, "retryable", False) or isinstance(exc.__cause__, _BROKEN):
                 raise Transient("the access token could not be renewed") from None

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
-from mlshim._core import credentials, settings
+from mlshim._core import activity, credentials, settings
 from mlshim._core.threads import Background
 from mlshim._core.urls import Url
-from mlshim._storage import errors, retry
+from mlshim._storage import errors, retry, unanswered
 from mlshim._storage.reader import download
 from mlshim._storage.store import ABSENT, MIB, PARTS, PIECE, SMALL, Entry, Sink, Snapshot, Source
 
@@ -67,7 +67,9 @@ class GfileStore:
                 raise errors.no_credentials(str(exc), url) from None
         seconds = settings.storage_deadline() + size / MIB
         task = Background(work, "gfile")
-        if not task.wait(seconds):
+        with unanswered.Call(url, time.monotonic() + size / MIB):
+            answered = task.wait(seconds)
+        if not answered:
             raise retry.overdue(url, seconds, "tf.io.gfile did not answer")
         try:
             return task.result()
@@ -122,6 +124,7 @@ class GfileStore:
 
     def _read(self, url: Url) -> Snapshot:
         entry = self.stat(url)
+        activity.read(url)
         handle = self.gfile.GFile(str(url), "rb")
         head = self.call(url, lambda: read_up_to(handle, SMALL), SMALL)
         if len(head) < SMALL:
@@ -137,6 +140,7 @@ class GfileStore:
         if over is not None and self._generation(url) != over:
             raise errors.changed(url)
         self.call(url, lambda: write_all(self.gfile, url, source), len(source))
+        activity.stored(url)
         return 0 if over is None else self._generation(url)
 
     def append(self, url: Url, source: Source, token: str) -> None:

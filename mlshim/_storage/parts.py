@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from mlshim._core import notices
 from mlshim._core.threads import Background, run_all
 from mlshim._core.urls import Url
-from mlshim._storage import objects
+from mlshim._storage import objects, unanswered
 from mlshim._storage.connection import connect, object_path
 from mlshim._storage.objects import Resource
 from mlshim._storage.retry import retry, within
@@ -106,10 +106,11 @@ def temporary(url: Url, count: int = 1) -> Iterator[list[Url]]:
     """Names for parts in `url`'s bucket. Those still in the list when the block ends are deleted."""
     token = new_token() + new_token()
     parts = [Url(url.root, f"{PARTS}{token}-{number:02}") for number in range(count)]
-    try:
-        yield parts
-    finally:
-        discard(parts)
+    with unanswered.known_as(url, parts):
+        try:
+            yield parts
+        finally:
+            discard(parts)
 
 
 def compose(write: Write, parts: Sequence[Url], *, onto_end: bool = False) -> Resource:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from mlshim._core import settings
 from mlshim._core.urls import Url
-from mlshim._storage import errors
+from mlshim._storage import errors, unanswered
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Backoff:
 
     def progress(self) -> None:
         self._since = time.monotonic()
-        self._delay = 0.05
+        self._delay, self._failing_since = 0.05, 0.0
 
     def wait(self, fault: Transient) -> None:
         """Sleep before the next try, or raise."""
@@ -71,7 +71,9 @@ class Backoff:
         left = min(settings.storage_deadline() - spent, _time_left())
         if left <= 0:
             raise overdue(self._url, spent, str(fault)) from None
-        time.sleep(min(left, _jitter.uniform(self._delay / 2, self._delay)))
+        self._failing_since = self._failing_since or time.monotonic()
+        with unanswered.Call(self._url, self._failing_since, str(fault)):
+            time.sleep(min(left, _jitter.uniform(self._delay / 2, self._delay)))
         self._delay = min(self._delay * 2, 8.0)
 
 

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from mlshim._core.urls import Url
 from mlshim._storage import crc as _crc
+from mlshim._storage import unanswered
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -85,6 +86,7 @@ class Source:
             if not piece:
                 raise EOFError("the local file shrank while it was being uploaded")
             at += len(piece)
+            unanswered.moving()
             yield piece
 
     def _read(self, at: int, count: int) -> bytes:
