@@ -47,6 +47,15 @@ class Login:
     def account(self) -> str | None:
         return account_of(self.credentials)
 
+    @property
+    def suits_tensorflow(self) -> bool:
+        """TensorFlow knows keys, logins and a VM's account. With any other kind it waits, then goes on unsigned."""
+        from google.auth import compute_engine
+        from google.oauth2 import credentials, service_account
+
+        kinds = (service_account.Credentials, credentials.Credentials, compute_engine.Credentials)
+        return isinstance(self.credentials, kinds)
+
 
 def account_of(credentials: Any) -> str | None:
     """The account's e-mail address, where it is known. A VM's is known only after its first request."""

@@ -7,7 +7,7 @@ def message(cause: str, fix: str | None) -> str:
     """A fix that is a sentence follows a full stop. One that is a clause follows a colon, but not a second one."""
     if not fix:
         return cause
-    joint = ". " if fix[0].isupper() else ". To fix it: " if ": " in cause else ": "
+    joint = ". " if fix[0].isupper() else ". To fix it: " if ": " in cause or fix.startswith("gcloud") else ": "
     return cause + joint + fix
 
 

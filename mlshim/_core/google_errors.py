@@ -28,6 +28,24 @@ _REASONS = {
     "KMS_KEY_DENIED": r"Permission denied on Cloud KMS key",
     "IP_FILTERED": r"IP filtering condition",
 }
+_OF_STORAGE = {
+    "REQUESTER_PAYS": (
+        "the bucket bills whoever reads it",
+        "set GOOGLE_CLOUD_QUOTA_PROJECT to the project that should pay",
+    ),
+    "ANONYMOUS": (
+        "the request carried no credentials",
+        "run `gcloud auth application-default login`, or give the job a service account. TensorFlow cannot use "
+        "federated or impersonated credentials: with those, use `mlshim.gfile_open` or `mlshim.staged`, and leave "
+        "MLSHIM_BACKEND unset",
+    ),
+    "RETAINED": ("the bucket retains or holds the object", "write under a new name"),
+    "KMS_KEY_DENIED": (
+        "the bucket may not use its encryption key",
+        "gcloud storage service-agent --project=PROJECT_ID --authorize-cmek=KEY",
+    ),
+    "IP_FILTERED": ("the bucket's IP filter blocks this network", "ask the bucket's administrator to allow it"),
+}
 
 
 class Reply(NamedTuple):
@@ -66,6 +84,8 @@ def is_tenant(project: str | None) -> bool:
 
 def member(account: str | None) -> str:
     """The value of gcloud's `--member`, quoted for a shell."""
+    if account == "":  # Someone else's, which a log does not name.
+        return "serviceAccount:ACCOUNT"
     if account is None:  # A person's login does not carry their address.
         return '"user:$(gcloud config get-value account)"'
     return quote(f"{'serviceAccount' if account.endswith('.gserviceaccount.com') else 'user'}:{account}")
@@ -113,3 +133,18 @@ def explain(reason: str, host: str, project: str, account: str | None) -> tuple[
             "gcloud access-context-manager perimeters list --policy=POLICY_ID",
         )
     return None
+
+
+def explain_storage(reason: str, said: str, bucket: str, project: str, account: str | None) -> tuple[str, str]:
+    """The cause and the fix of a refusal by Cloud Storage."""
+    if reason == "BILLING_DISABLED" and "owning project" in said:
+        project = "PROJECT_ID"  # The bucket's, which the reply does not name.
+    if explained := explain(reason, "storage.googleapis.com", project, account) or _OF_STORAGE.get(reason):
+        return explained
+    # The role for objects does not include reading a bucket's own settings, which TensorFlow does.
+    role = "legacyBucketReader" if re.search(r"storage\.buckets\.get\b", said) else "objectUser"
+    return (
+        f"{account or 'the account'} lacks a role on the bucket",
+        f"Grant it access with `gcloud storage buckets add-iam-policy-binding gs://{bucket} "
+        f"--member={member(account)} --role=roles/storage.{role}`",
+    )

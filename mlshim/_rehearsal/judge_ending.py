@@ -85,7 +85,7 @@ def _failure(evidence: Evidence, replica: Replica, earlier: Sequence[Finding]) -
         not each and each.check == "syntax" for each in earlier
     ):
         return
-    status = statuses.decode(replica.process.returncode)
+    status = statuses.decode(replica.process.returncode, direct=True)
     summary = f"{replica.task.name} exited with status {status.code}" + (f" ({status.signal})" if status.signal else "")
     said = status.meaning if status.signal or not error else redact(error)[:300]
     fix = "Mend the error in the traceback above." if frames and not status.signal else status.fix

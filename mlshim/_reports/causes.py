@@ -1,228 +1,132 @@
-"""Known causes of failure, recognised in plain text: a traceback, or any trainer's output.
-
-To add one, add a row to CAUSES and a case to tests/watch/test_causes.py.
-"""
+"""Names the known cause of a failure, from a traceback or any trainer's output. `cause_rows` has the causes."""
 
 from __future__ import annotations
 
-import enum
+import bisect
+import contextlib
+import functools
+import itertools
+import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterator, Sequence
 
-from mlshim._reports import import_errors, peers, statuses
+from mlshim._reports import log_errors, silent_signs, statuses
+from mlshim._reports.cause_rows import CAUSES, Cause, Kind, Seen
+from mlshim._reports.log_errors import Error
 from mlshim._reports.report import Report
 from mlshim.findings import Finding
 
-_Explain = Callable[["re.Match[str]"], tuple[str, str]]
+__all__ = ["CAUSES", "Kind", "add_full_disk", "add_to", "diagnose", "kind_of"]
 
-
-class Kind(enum.IntEnum):
-    """How much a cause says about where the trouble began. The lowest says most."""
-
-    FAULT = 0
-    """It began in this process. So did any error that no row knows."""
-    LOST_PEER = 1
-    """Another rank, task or worker ended first, or never came."""
-    SUMMARY = 2
-    """A launcher's word that one of its processes failed, or that it was told to stop them."""
-
-
-@dataclass(frozen=True)
-class Cause:
-    name: str
-    pattern: str
-    """Looked for in the whole text, where `^` and `$` stand for the ends of any line."""
-    explain: _Explain
-    """Gives the cause, as a clause, and the fix."""
-    can_crash: bool = False
-    """Whether it can end a process by a signal. A missing module, say, cannot, whatever was printed."""
-    kind: Kind = Kind.FAULT
-
-
-def _says(cause: str, fix: str) -> _Explain:
-    """Fixed text, in which `{name}` stands for the pattern's group of that name."""
-    return lambda match: (cause.format(**match.groupdict()), fix.format(**match.groupdict()))
-
-
-def _missing_module(match: re.Match[str]) -> tuple[str, str]:
-    return import_errors.explain_missing(match["module"], match.string[: match.start()])
-
-
-def _refused_flag(match: re.Match[str]) -> tuple[str, str]:
-    # Only the names: the values may be secret.
-    flags = re.findall(r"(?<![\w-])--?[A-Za-z][\w-]*", match["rest"]) or [
-        f"--{name}" for name in re.findall(r"^ ?'([\w-]+)'", match["rest"])
-    ]
-    return (
-        f"the trainer's parser refused {', '.join(dict.fromkeys(flags)) or 'an argument'}",
-        "Correct the flag if it is mistyped, or declare it. For flags that the service adds, use "
-        "`mlshim.parse_args(parser)` in place of `parser.parse_args()`, or start the trainer through `mlshim run`.",
-    )
-
-
-# Where two rows match one line, the first wins.
-CAUSES = (
-    Cause(
-        "local-only-path",
-        # The words of the system, HDF5, pandas, PyTorch and NumPy. mlshim says "No such object" for a missing one.
-        r"(?:No such file or directory(?:: b?|, |\.? )?['\"]?|"
-        r"[Uu]nable to (?:synchronously )?(?:open|create) file.{0,60}?|"
-        r"non-existent directory: '|Parent directory |(?:FileNotFoundError|OSError): (?=\S+ not found))"
-        r"(?:[^\s'\"]*/)?gs:/",
-        _says(
-            "a gs:// path was given to code that knows only local files",
-            "Call `mlshim.install()` first, or start the trainer through `mlshim run`. Or open it with "
-            "`mlshim.gfile_open`, and give native code the local path from `with mlshim.staged(path) as local:`.",
-        ),
-    ),
-    Cause(
-        "no-gs-scheme",
-        r"File system scheme 'gs' not implemented",
-        _says(
-            "this TensorFlow has no gs:// support",
-            "Give it the local path from `with mlshim.staged(path) as local:`, or install TensorFlow's Linux build.",
-        ),
-    ),
-    Cause(
-        "protobuf",
-        r"Descriptors cannot (?:not )?be created directly|object has no attribute 'GetPrototype'|"
-        r"Protobuf Gencode/Runtime|cannot import name '\w+' from 'google\.protobuf",
-        _says(
-            "the installed protobuf does not fit TensorFlow, or another library's generated code",
-            "Pin the image's own protobuf in `install_requires` in setup.py, so that pip leaves it alone: "
-            "'protobuf==3.20.3' for the TensorFlow 2.17 image, with 'google-cloud-storage' and "
-            "'google-cloud-logging' beside it. `mlshim doctor` shows the conflict.",
-        ),
-        can_crash=True,
-    ),
-    Cause("missing-module", r"(?:ModuleNotFound|Import)Error: No module named '(?P<module>[\w.]+)'", _missing_module),
-    Cause(
-        "no-main-module",
-        r"python[\w.]*: (?:No module named|Error while finding module specification for) '?(?P<module>[\w.]+)",
-        _says(
-            "the module to run, {module}, was not found",
-            "Check its name, that its folder has an __init__.py, and that setup.py lists the package.",
-        ),
-    ),
-    Cause(
-        "relative-import",
-        r"ImportError: attempted relative import with no known parent package",
-        _says("a file inside a package was run as a script", "Run it as a module: `-m package.module`."),
-    ),
-    Cause(
-        "python2-code",
-        r"SyntaxError: (?:Missing parentheses in call to|multiple exception types must be)|"
-        r"NameError: name '(?:xrange|unicode|basestring|long|raw_input|unichr|execfile)' is not defined|"
-        r"'dict' object has no attribute '(?:iteritems|iterkeys|itervalues|has_key)'",
-        _says(
-            "this is Python 2 code, and the job runs Python 3",
-            "Port the line shown: print(x), `except E as e`, range, str, dict.items().",
-        ),
-    ),
-    Cause(
-        "tensorflow1-code",
-        r"module 'tensorflow' has no attribute '(?P<name>Session|placeholder|app|flags|gfile|logging|ConfigProto|"
-        r"RunOptions|get_variable|variable_scope|global_variables_initializer|reset_default_graph)'",
-        _says(
-            "tf.{name} belongs to TensorFlow 1",
-            "Write `import tensorflow.compat.v1 as tf`, then call `tf.disable_v2_behavior()`.",
-        ),
-    ),
-    Cause(
-        "refused-flag",
-        r"(?:error: unrecognized arguments:|ArgumentError: unrecognized arguments:|Unknown command line flag|"
-        r"[Ee]rror: [Nn]o such option:?)(?P<rest>.*)",
-        _refused_flag,
-    ),
-    Cause(
-        "flag-value",
-        r"(?:: error: argument|ArgumentError: argument|Flags parsing error: flag|Error: Invalid value for) "
-        r"'?(?P<flag>-[\w/-]+)",
-        _says(
-            "the trainer's parser refused the value of {flag}",
-            "Correct the value. Tuning sends whole numbers as 128.0, which `mlshim.parse_args(parser)` accepts.",
-        ),
-    ),
-    Cause(
-        "missing-flag",
-        r": error: the following arguments are required: (?P<flags>.+)",
-        _says(
-            "the trainer's parser requires {flags}",
-            "Put the trainer's own flags after the bare `--` of the gcloud command, or in `--args` on Vertex AI.",
-        ),
-    ),
-    Cause(
-        "master-not-chief",
-        r"Disallowed task type found in cluster spec.*master|Unrecognized task_type: master|"
-        r"(?:Unexpected `task_type`|no id for task_type) 'master'",
-        _says(
-            "the cluster in TF_CONFIG says `master` where the strategy needs `chief`",
-            "Submit with `--use-chief-in-tf-config=true` (useChiefInTfConfig), or rename `master` to `chief` in "
-            "TF_CONFIG's cluster and task before the strategy is made.",
-        ),
-    ),
-    Cause("lost-peer", peers.PATTERN, peers.explain, kind=Kind.LOST_PEER),
-    Cause(
-        "cupti",
-        r"(?i)CUPTI_ERROR_\w+|cupti\w+: error \d+|(?:could not|couldn't|cannot|failed to) .{0,80}cupti|"
-        r"libcupti\S*: cannot open|Check failed: .*cupti|cupti\S*\] Check failed",
-        _says(
-            "GPU tracing needs NVIDIA's CUPTI library, which is missing or unusable",
-            "Pass `options=mlshim.run_options()` in place of FULL_TRACE, or use `mlshim.profile(logdir)`: both check "
-            "first. `mlshim doctor` says what is wrong with the library.",
-        ),
-        can_crash=True,
-    ),
-    Cause(
-        "failed-check",
-        r"(?:^F\d{4} [\d:.]+ +\d+|^F|: F) (?P<place>\S+:\d+)\] (?P<message>.{1,200})",
-        _says(
-            "a TensorFlow CHECK failed at {place}: {message}",
-            "Native code was given something that it cannot handle, often a negative or empty shape. Check the "
-            "inputs of the call at the end of the Python stack. A retry will fail the same way.",
-        ),
-        can_crash=True,
-    ),
-    Cause(
-        "gpu-memory",
-        r"OOM when allocating tensor|CUDA out of memory|RESOURCE_EXHAUSTED: Out of memory",
-        _says("a tensor did not fit in the device's memory", "Use a smaller batch, or mixed precision."),
-    ),
-    Cause(
-        "memory-error",
-        r"^[\w.]*MemoryError\b|instance of 'std::bad_alloc'",
-        _says("an allocation was larger than the memory left", statuses.LESS_MEMORY),
-        can_crash=True,
-    ),
-    Cause(
-        "disk-full",
-        r"No space left on device",
-        _says("a local disk is full", "Write large files to the bucket, or submit with a larger boot disk."),
-    ),
+# Exceptions that follow from an earlier one, in another thread or process, and so do not take its place.
+_CONSEQUENCE = re.compile(
+    r"BrokenPipeError|EOFError|Connection(?:Reset|Refused)Error|KeyboardInterrupt|SystemExit|CalledProcessError|"
+    r"CancelledError|(?i:(?:process|worker|thread|engine)\b.{0,60}(?:died|exited|terminated|failed)|see .{0,20}above)"
 )
+_MESSAGE_LINES = 10
+_FULL_BELOW = 1 << 20
+_KINDS = {cause.name: cause.kind for cause in CAUSES}
 
 
 def kind_of(known_cause: str | None) -> Kind:
     """The kind of a report's `known_cause`, or of a finding's `check`."""
-    return next((cause.kind for cause in CAUSES if cause.name == known_cause), Kind.FAULT)
+    return _KINDS.get(known_cause or "", Kind.FAULT)
 
 
 def diagnose(text: str) -> list[Finding]:
-    """The known causes in `text`, the latest first, since what ended a process is what it printed last.
+    """The known causes of what ended the job that printed `text`, the likeliest first. `check` is the row's name.
 
-    A finding's `check` is its row's name. Files that tracebacks name are looked at, if they are still there.
+    Where nothing ended it, the silent failures that `text` proves, as warnings. Files that tracebacks name are looked
+    at, if they are still there.
     """
-    by_line: dict[int, tuple[Cause, re.Match[str]]] = {}
-    for cause in CAUSES:
-        if matches := list(re.finditer(cause.pattern, text, re.MULTILINE)):
-            by_line.setdefault(text.count("\n", 0, matches[-1].start()), (cause, matches[-1]))
-    latest_first = (by_line[line] for line in sorted(by_line, reverse=True))
-    return [Finding(cause.name, "fail", *cause.explain(match)) for cause, match in latest_first]
+    ending = log_errors.read(text)
+    signals_only = bool(ending.statuses) and all(statuses.decode(status).signal for status in ending.statuses)
+    found = _findings(text, ending.errors, fatal_signal=signals_only)
+    if found or ending.failed or any(error.exception for error in ending.errors):
+        return found
+    return silent_signs.findings(text)
 
 
 def add_to(report: Report, text: str, *, fatal_signal: bool = False) -> None:
-    """Give the report the latest known cause in `text`, if there is one."""
-    possible = {cause.name for cause in CAUSES if cause.can_crash or not fatal_signal}
-    if findings := [finding for finding in diagnose(text) if finding.check in possible]:
-        report.known_cause, report.cause, report.fix = findings[0].check, findings[0].detail, findings[0].fix
+    """Give the report of a failure its known cause, if there is one in `text`, which is the last that was printed."""
+    for finding in _findings(text, log_errors.read(text, failed=True).errors, fatal_signal=fatal_signal)[:1]:
+        report.known_cause, report.cause, report.fix = finding.check, finding.cause, finding.fix
+
+
+def add_full_disk(report: Report) -> None:
+    """After a SIGBUS. A map that cannot grow prints nothing, so only the disks can tell."""
+    for name, folder in (("disk-full", os.environ.get("TMPDIR") or "/tmp"), ("shared-memory", "/dev/shm")):
+        with contextlib.suppress(OSError):
+            if not report.known_cause and shutil.disk_usage(folder).free < _FULL_BELOW:
+                report.known_cause = name
+                report.cause = f"a memory-mapped file could not grow, since {folder} is full"
+                report.fix = next(row.fix for row in CAUSES if row.name == name)
+
+
+@functools.cache
+def _compiled(sign: str) -> re.Pattern[str]:
+    # A space matches a line break too, since YAML wraps the service's messages.
+    return re.compile(sign.replace(" ", r"\s"), re.MULTILINE)
+
+
+def _recognised(text: str, errors: Sequence[Error]) -> dict[int, tuple[Cause, Seen]]:
+    """The first row that fits each error, by the error's index."""
+    parts = ["\n".join(error.said) for error in errors]
+    starts = [0, *itertools.accumulate(len(part) + 1 for part in parts)]
+    joined = "\n".join(parts)  # A sign may go on over several lines, and one pass is cheaper than one an error.
+
+    def matches(signs: Sequence[str]) -> Iterator[tuple[int, re.Match[str]]]:
+        for sign in signs:
+            for match in _compiled(sign).finditer(joined):
+                yield bisect.bisect(starts, match.start()) - 1, match
+
+    found: dict[int, tuple[Cause, Seen]] = {}
+    for cause in CAUSES:
+        hits = list(matches(cause.signs))
+        if followed := [index for index, _ in matches(cause.then)]:
+            searches = (_compiled(sign).search(text) for sign in (*cause.signs, *cause.warnings))
+            if earlier := next(filter(None, searches), None):
+                hits += [(index, earlier) for index in followed]
+        previous = -_MESSAGE_LINES
+        for index, match in sorted(hits, key=lambda hit: hit[0]):
+            error = errors[index]
+            if index in found or cause.inside not in error.innermost_files:
+                continue
+            if error.exception:
+                found[index] = cause, Seen(match, joined[starts[index] : starts[index + 1] + 1000], error.frames)
+            elif index - previous >= _MESSAGE_LINES:  # Outside a traceback, nothing shows where a message ends.
+                found[index] = cause, Seen(match, joined[starts[index] : starts[index + 1] + 4000], ())
+                previous = index
+            else:
+                found[index] = found[previous]
+    return found
+
+
+def _findings(text: str, errors: Sequence[Error], *, fatal_signal: bool) -> list[Finding]:
+    known = _recognised(text[-log_errors.MOST_CHARACTERS :], errors)
+    ranked: list[tuple[tuple[int, ...], int]] = []
+    unknown: Error | None = None
+    ended: set[str | None] = set()  # The ranks whose own last error has been seen, going backwards.
+    for index, error in reversed(list(enumerate(errors))):
+        cause = known[index][0] if index in known else None
+        if error.rank in ended or (fatal_signal and not error.uncaught and not (cause and cause.can_crash)):
+            continue
+        if error.exception and (cause.kind == Kind.FAULT if cause else not _CONSEQUENCE.search(error.exception)):
+            ended |= {error.rank, None}
+            unknown = unknown if cause else error
+        if cause:
+            # Of several ranks the first to speak is the likeliest, and of one process's lines the last.
+            order = (0, index) if error.rank else (1, -index)
+            ranked.append(((cause.kind, error.form == "plain", *order), index))
+    findings: dict[str, Finding] = {}
+    for _, index in sorted(ranked):
+        (cause, seen), error = known[index], errors[index]
+        if cause.name not in findings and not (ended and error.form == "plain" and cause.kind == Kind.FAULT):
+            findings[cause.name] = Finding(cause.name, "fail", *cause.explained(seen), where=error.where)
+    if unknown and findings and Kind.FAULT not in map(kind_of, findings):
+        who = f"rank {unknown.rank}" if unknown.rank else "one process"
+        detail = f"{who} raised {unknown.exception[:300]}, and the other errors follow from that"
+        fix = "Mend that error, whichever rank the launcher calls the root cause."
+        return [Finding("rank-failed", "fail", detail, fix, unknown.where), *findings.values()]
+    return list(findings.values())

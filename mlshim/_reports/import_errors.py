@@ -65,8 +65,8 @@ def explain_missing(module: str, before: str) -> tuple[str, str]:
 def _importer(module: str, traceback: str) -> tuple[str, str]:
     """The file and the line that asked for the module. Frames of import hooks, our log shipper's too, may follow."""
     frames = [(frame["file"], frame["source"] or "") for frame in _FRAME.finditer(traceback)]
-    asks = re.compile(rf"\b(?:from|import) +(?:[\w. ]+, *)*{re.escape(module)}\b")
-    return ([frame for frame in frames if asks.search(frame[1])] or frames or [("", "")])[-1]
+    asks = re.compile(rf"\b(?:from|import) +(?:[\w. ]{{1,100}},){{0,20}} *{re.escape(module)}\b")
+    return ([frame for frame in frames if asks.search(frame[1][:300])] or frames or [("", "")])[-1]
 
 
 def _holds(folder: str, module: str, other_than: str) -> bool:

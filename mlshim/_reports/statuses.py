@@ -6,6 +6,14 @@ from dataclasses import dataclass
 
 _USE_RUN = "Start the trainer through `mlshim run`, whose report gives the stacks and the last output."
 LESS_MEMORY = "Use a smaller batch or shuffle buffer, stream the data in place of loading it, or pick a larger machine."
+NOT_STARTED = "the container's command could not be started, so the trainer never ran"
+CHECK_THE_COMMAND = (
+    "Check that the command is in the image, executable and on its PATH, and that each argument is a word of its own."
+)
+NO_LOG = (
+    "If the job has no log at all, its account probably lacks the Logs Writer role (roles/logging.logWriter). "
+    "`mlshim doctor --service-account EMAIL` tests that."
+)
 _NATIVE = (
     "The Python stack shows which call went wrong. Check what it was given, and that the library was built for this "
     "image's versions of NumPy, CUDA and protobuf."
@@ -28,8 +36,9 @@ _SIGNALS = {
     ),
     7: (
         "SIGBUS",
-        "a memory-mapped file was cut short, or /dev/shm is full",
-        "Use fewer data-loader workers, and don't rewrite a file that is mapped.",
+        "a memory-mapped file could not grow, since its disk, TMPDIR or /dev/shm is full, or the file was cut short",
+        "Make room where the file is: a map of an object is in TMPDIR, and loaders' workers use /dev/shm. Don't "
+        "rewrite a file that is mapped.",
     ),
     8: ("SIGFPE", "native code divided an integer by zero", "Look for an empty batch or a dimension of size 0."),
     9: (
@@ -60,7 +69,11 @@ _PLAIN = {
     120: ("Python could not flush its output at exit", "Check that stdout is open and its disk is not full."),
     126: ("the container's command is not executable", "Give the file execute permission in the image."),
     127: ("the container's command was not found", "Check the entry point, and that it is on the image's PATH."),
+    128: (f"with the reason StartError, {NOT_STARTED}; otherwise a program such as git failed", CHECK_THE_COMMAND),
+    255: ("a program called exit(-1), as some libraries and launchers do for any error", _USE_RUN),
 }
+# The launcher in the prebuilt images exits with the bare number of the signal that killed the trainer.
+_BARE_SIGNALS = (4, 6, 7, 9, 11, 15)
 
 
 @dataclass(frozen=True)
@@ -81,18 +94,18 @@ def signal_number(name: str) -> int | None:
     return next((number for number, row in _SIGNALS.items() if row[0] == name.upper()), None)
 
 
-def _signal_in(code: int) -> int | None:
-    if code in (6, 11):  # How the service shows these two for its prebuilt containers.
-        return code
+def _signal_in(code: int, direct: bool) -> int | None:
     if code < 0:
         return -code
-    # A shell's 128+N, or the 256-N of a launcher that passed -N to sys.exit.
-    return next((number for number in (code - 128, 256 - code) if 0 < number < 32), None)
+    if code in _BARE_SIGNALS and not direct:
+        return code
+    # A shell's 128+N, or the 256-N of a launcher that passed -N to sys.exit. 255 is far more often exit(-1).
+    return next((number for number in (code - 128, 256 - code) if 0 < number < 32 and code != 255), None)
 
 
-def decode(code: int) -> Status:
-    """Read a status as the service, a shell or Python shows it."""
-    number = _signal_in(code)
+def decode(code: int, *, direct: bool = False) -> Status:
+    """Read a status as the service, a shell or Python shows it. A `direct` one did not pass through the service."""
+    number = _signal_in(code, direct)
     if number is None:
         meaning, fix = _PLAIN.get(code, ("the trainer, or a library, chose this status itself", _USE_RUN))
         retried = "The service does not retry it." if code else "The job ends when its primary replica does this."
@@ -107,4 +120,6 @@ def decode(code: int) -> Status:
     elif name == "SIGKILL":
         meaning += ", most often the kernel when the machine is out of memory; the status alone does not prove that"
         retried = "The service does not retry a job that ran out of memory."
+    if code == number:
+        meaning += f" (so a prebuilt image reports that signal; in a container of your own, it is exit({code}))"
     return Status(code, name, meaning, fix, retried)

@@ -65,6 +65,7 @@ def verdict_text(verdict: Verdict, *, colour: bool = False) -> str:
     blocks = ["\n".join(_overview(verdict, groups, heading))]
     blocks += ["\n".join(_advice(first.report))] if first else []
     blocks += [_exit(each, heading, advise=not verdict.known_cause) for each in verdict.exits]
+    blocks += [statuses.NO_LOG] if verdict.failed and not verdict.processes else []
     shown: dict[str, list[str]] = {}
     for event, *_ in groups:
         if event.report.task or event.report.stacks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import sys
@@ -41,6 +42,9 @@ def _ready_tensorflow() -> Any | None:
         return None
     if settings.storage_emulator() or credentials.assumed() or lifecycle.ending():
         return None
+    with contextlib.suppress(credentials.NoCredentials):  # Then both are unsigned, which a public bucket allows.
+        if not credentials.lookup().suits_tensorflow:
+            return None
     return tensorflow if "gs" in tensorflow.io.gfile.get_registered_schemes() else None
 
 

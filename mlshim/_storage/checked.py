@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import threading
 import time
@@ -35,9 +34,13 @@ def _try_gfile(work: Callable[[], T]) -> T | None:
     if not task.wait(min(_OVERDUE_SECONDS, silence_limit())):
         _resting_until = time.monotonic() + _REST_SECONDS  # Or every small file would pay this wait.
         return None
-    with contextlib.suppress(Exception):
+    try:
         return task.result()
-    return None
+    except Exception as exc:
+        # TensorFlow can be refused where the client is not, as when a bucket bills its readers.
+        if type(exc).__name__ in ("PermissionDeniedError", "UnauthenticatedError") or "equester pays" in str(exc):
+            _resting_until = time.monotonic() + _REST_SECONDS
+        return None
 
 
 class CheckedStore(GcsStore):

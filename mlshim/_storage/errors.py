@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import errno
-import re
 
 from mlshim._core import credentials, google_errors
 from mlshim._core.errors import cause_of, fix_of, message
 from mlshim._core.secrets import redact
 from mlshim._core.urls import Url
-
-_HOST = "storage.googleapis.com"
 
 
 def error(code: int, cause: str, url: Url | str, fix: str | None = None) -> OSError:
@@ -63,28 +60,13 @@ def is_sign_in_failure(exc: OSError) -> bool:
 def forbidden(url: Url, account: str | None, said: str, reason: str = "", project: str | None = None) -> OSError:
     """A refusal, by its kind. `reason` is Google's, and `project` is the one that the call was charged to."""
     reason, said = reason or google_errors.reason_in(said), said.rstrip(". ")
+    why, fix = google_errors.explain_storage(reason, said, url.bucket, project or "PROJECT_ID", account)
     if reason == "RETAINED":
-        return error(errno.EPERM, said, url, "write under a new name")
-    if reason == "REQUESTER_PAYS":
-        fix = "set GOOGLE_CLOUD_QUOTA_PROJECT to the project that should pay"
-        return error(errno.EACCES, "The bucket bills whoever reads it", url, fix)
-    if reason == "BILLING_DISABLED" and "owning project" in said:
-        project = None  # The bucket's, which the reply does not name.
-    cause = f"{account or 'This account'} was refused ({said})"
-    if explained := google_errors.explain(reason, _HOST, project or "PROJECT_ID", account):
-        return error(errno.EACCES, f"{cause}, since {explained[0]}", url, explained[1])
-    if reason == "KMS_KEY_DENIED":
-        fix = "Let the bucket use its key with `gcloud storage service-agent --project=PROJECT_ID --authorize-cmek=KEY`"
-    elif reason == "IP_FILTERED":
-        fix = "Ask the bucket's administrator to add this network to its IP filter"
-    else:
-        # The role for objects does not include reading a bucket's own settings, which TensorFlow does.
-        role = "legacyBucketReader" if re.search(r"storage\.buckets\.get\b", said) else "objectUser"
-        fix = (
-            f"Grant it access with `gcloud storage buckets add-iam-policy-binding gs://{url.bucket} "
-            f"--member={google_errors.member(account)} --role=roles/storage.{role}`"
-        )
-    return error(errno.EACCES, cause, url, fix)
+        return error(errno.EPERM, said, url, fix)
+    if reason == "ANONYMOUS":
+        return no_credentials(why, url, fix)
+    since = f", since {why}" if reason else ""
+    return error(errno.EACCES, f"{account or 'This account'} was refused ({said}){since}", url, fix)
 
 
 def with_kept_copy(exc: BaseException, kept: str, url: Url) -> OSError:

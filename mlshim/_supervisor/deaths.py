@@ -76,6 +76,8 @@ def _signalled(number: int, output: Output, heard: dict[str, Any] | None, memory
     if name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE"):
         report.stacks = dumped(dumped_threads(output.dump), fatal=True)
         causes.add_to(report, "\n".join(output.said[-_LINES_OF_EVIDENCE:]), fatal_signal=True)
+    if name == "SIGBUS":
+        causes.add_full_disk(report)
     if name == "SIGSEGV" and not report.stacks and output.reasons[-2:] == ["Aborted", "Segmentation fault"]:
         report.notes.append("It began as SIGABRT. Python crashed again while printing the stack of a running thread.")
     report.stacks = report.stacks or last_seen(heard)

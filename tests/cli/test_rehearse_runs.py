@@ -322,7 +322,7 @@ def test_mlshim_run_does_fix_what_the_rehearsal_says_it_would(project, tmp_path)
 
     advised = alone.report.partition("or later with: ")[2].partition(" ARGS")[0].split()
     words = [wheel if word == "MLSHIM_WHEEL" else word for word in advised]
-    result = project.rehearse(*start, *words, "--batch_size", "128.0", "--use_cache=False", "--learning_r=1")
+    result = project.rehearse(*start, *words, "--batch_size", "128.0", "--use_cache=False", "--learning_rate=1")
     assert (result.status, result.findings("WARN"), result.said("batch")) == (0, [], [128])
     assert f"10 B  {JOB_DIR}/model" in result.report and "the job's log is still kept" in result.report
 

@@ -11,6 +11,7 @@ import pytest
 
 import mlshim
 from mlshim import fs
+from mlshim._core import credentials
 
 BACKENDS = pytest.mark.parametrize("backend", ["gcs", pytest.param("gfile", marks=pytest.mark.tensorflow)])
 
@@ -159,3 +160,25 @@ def test_with_no_ca_variable_the_usual_authorities_decide(trusted, bucket, local
     unset = dict.fromkeys(("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"))
     done = run_python(source, env={**unset, "MLSHIM_STORAGE_DEADLINE": "3" if not trusted else None})
     assert done.stdout == ("['f'] data\n" if trusted else ""), done.stderr
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("hindrance", ["federated", "refused"])
+def test_gfile_is_not_tried_for_each_file_where_it_cannot_sign_in(hindrance, bucket, local_cloud, monkeypatch):
+    import tensorflow  # noqa: F401
+    from google.auth import identity_pool
+
+    monkeypatch.setenv("MLSHIM_BACKEND", "auto")
+    monkeypatch.setattr("mlshim._storage.checked._resting_until", 0.0)
+    local_cloud.put(f"{bucket}/f", b"x")
+    if hindrance == "federated":
+        signer = identity_pool.Credentials("pool", "jwt", credential_source={"file": "unread"})
+        signer.token = "exchanged"
+        monkeypatch.setattr(credentials, "lookup", lambda *_: credentials.Login(signer, None))
+    else:
+        local_cloud.inject(403, client="tensorflow", times=None)
+        assert mlshim.gfile_open(f"{bucket}/f", "rb").read() == b"x"
+        assert any(request.client == "tensorflow" for request in local_cloud.requests)
+        local_cloud.requests.clear()
+    assert mlshim.gfile_open(f"{bucket}/f", "rb").read() == b"x"
+    assert {request.client for request in local_cloud.requests} == {"python"}

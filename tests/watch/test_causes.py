@@ -1,13 +1,15 @@
 """Each known cause, in the words of the real thing wherever that can be provoked here."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.trainers import IN_JOB
 
-from mlshim._reports import causes
-from mlshim._reports.causes import diagnose
+from mlshim._reports import causes, silent_signs
+from mlshim._reports.causes import Kind, diagnose
 from mlshim._reports.report import Report
 
 
@@ -89,46 +91,146 @@ def test_an_object_that_is_really_missing_is_not_blamed_on_local_only_code(start
     assert trainer.report()["headline"].startswith("FileNotFoundError") and trainer.report()["known_cause"] is None
 
 
+def samples():
+    _, *sections = re.split(r"^== (.*) \| (.*)\n", (Path(__file__).parent / "failures.txt").read_text(), flags=re.M)
+    for name, words, texts in zip(sections[::3], sections[1::3], sections[2::3], strict=True):
+        yield from ((name, words, text) for text in texts.split("\n--\n"))
+
+
+SAMPLES = list(samples())
+SILENT = {row.name for row in silent_signs.SILENT}
+LOUD = [sample for sample in SAMPLES if sample[0] not in SILENT]
+PROGRESS = "step 100 loss 5.020\nstep 200 loss 4.1\n"
+DRESSES = {
+    "bare": "{}",
+    "torchrun": "[default1]:[rank3]: \x1b[31m{}\x1b[0m\r",
+    "stream-logs": "ERROR\t2026-03-12 09:41:07 +0000\tworkerpool0-0\t\t{}",
+}
+
+
+def names(text):
+    return [finding.check for finding in diagnose(text)]
+
+
+def traceback(error, rank=None, file="/app/train.py", function="<module>"):
+    lines = ["Traceback (most recent call last):", f'  File "{file}", line 9, in {function}', "    main()", error]
+    return "".join(f"[rank{rank}]: {line}\n" if rank is not None else f"{line}\n" for line in lines)
+
+
+def status(number):
+    return f"The replica workerpool0-0 exited with a non-zero status of {number}. Termination reason: Error.\n"
+
+
+def test_every_row_has_a_sample():
+    assert {name for name, _, _ in SAMPLES} == {row.name for row in causes.CAUSES} | SILENT
+
+
+def test_the_manual_names_every_row():
+    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
+    assert [name for name, _, _ in SAMPLES if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("dress", DRESSES)
+def test_each_sample_gets_its_cause_and_fix(dress):
+    wrong = []
+    for name, words, text in SAMPLES:
+        found = diagnose("epoch 1\n" + "\n".join(map(DRESSES[dress].format, text.split("\n"))))
+        if not (found and found[0].check == name and found[0].fix and words in f"{found[0].cause} {found[0].fix}"):
+            wrong.append((text, found))
+    assert wrong == []
+
+
 @pytest.mark.parametrize(
-    "line, name, words",
+    "after",
     [
-        ("FileNotFoundError: gs://b/x.csv not found.", "local-only-path", "gs://"),
-        ("RuntimeError: Parent directory gs://b/out does not exist.", "local-only-path", "gs://"),
-        ("UnimplementedError: File system scheme 'gs' not implemented (file: 'gs://b')", "no-gs-scheme", "staged"),
-        ("ModuleNotFoundError: No module named 'sklearn'", "missing-module", "'scikit-learn'"),
-        ("ModuleNotFoundError: No module named 'model'", "missing-module", "`from . import model`"),
-        ("ModuleNotFoundError: No module named 'google.cloud.bigquery'", "missing-module", "google-cloud-bigquery"),
-        ("ModuleNotFoundError: No module named 'tensorflow.contrib'", "missing-module", "tf.contrib"),
-        ("AttributeError: module 'tensorflow' has no attribute 'Session'", "tensorflow1-code", "compat.v1"),
-        ("TypeError: Descriptors cannot be created directly.", "protobuf", "protobuf==3.20.3"),
-        ("AttributeError: 'MessageFactory' object has no attribute 'GetPrototype'", "protobuf", "Pin"),
-        ("VersionError: Detected incompatible Protobuf Gencode/Runtime versions when loading x", "protobuf", "Pin"),
-        ("FATAL Flags parsing error: Unknown command line flag 'job-dir'", "refused-flag", "--job-dir"),
-        ("Error: No such option: --job-dir", "refused-flag", "--job-dir"),
-        ("F tensorflow/core/platform/default/gpu/cupti_wrapper.cc:59] Check failed: f != nullptr", "cupti", "CUPTI"),
-        ("E0000 00:00:1.5 7 cupti_error_manager.cc:194] cuptiSubscribe: error 999", "cupti", "run_options"),
-        ("2024-01-01 10:00:00.1: F tensor_shape.cc:45] Check failed: size >= 0", "failed-check", "size >= 0"),
-        ("ResourceExhaustedError: OOM when allocating tensor with shape[9]", "gpu-memory", "smaller batch"),
-        ("OSError: [Errno 28] No space left on device", "disk-full", "boot disk"),
+        "Job completed successfully.",
+        PROGRESS,
+        PROGRESS + status(137),
+        PROGRESS + "bad data\n" + status(1),
+        "".join(f" {done}%|#  | {done}/100 [00:03<00:09, 9.1it/s]\r" for done in range(5)),
+        traceback("KeyError: 'target'") + status(1),
     ],
 )
-def test_a_quoted_failure_gets_its_fix(line, name, words):
-    (finding,) = diagnose(f"epoch 1\n{line}\n")
-    assert finding.check == name and words in f"{finding.detail} {finding.fix}"
+def test_no_sample_is_blamed_if_the_job_lived_through_it(after):
+    assert [text for _, _, text in LOUD if set(names(f"{text}\n{after}")) - SILENT - {"rank-failed"}] == []
 
 
 @pytest.mark.parametrize(
-    "line",
+    "text",
     [
         "saving to gs://b/model",
         "FileNotFoundError: [Errno 2] No such file or directory: 'logs:/x'",
         "I0000 00:00:1.5 7 cupti_tracer.cc:1] CUPTI activity buffer flushed",
         "F1 score: 0.93",
         "ValueError: {braces} in a message",
+        "WARNING ops: fused kernels are off (ModuleNotFoundError: No module named 'apex')",
+        "2026-03-12 09:41:07.1: W dso_loader.cc:64] dlerror: libcuda.so.1: cannot open shared object file",
+        "ERROR: pip's dependency resolver does not currently take into account all the packages that are installed.",
+        "CUDA out of memory at batch size 256, retrying with 128",
+        "HTTP Error 429 thrown while requesting HEAD https://huggingface.co/a/b",
+        "ConnectionResetError: [Errno 104] Connection reset by peer",
+        "NVRM: Xid (PCI:0000:00:04): 31, pid=1, MMU Fault",
+        "RuntimeWarning: os.fork() is incompatible with multithreaded code",
+        "Exception ignored in: <function Cache.__del__>\n" + traceback("OSError: [Errno 28] No space left on device"),
+        traceback("EOFError"),
+        traceback("KeyError: 1").replace("main()", "if 'CUDA out of memory' in errors[1]:"),
+        "No space left on device\n" + "copied a file\n" * 60 + status(1),
+        # One sign of a silent failure, without the second.
+        "GPU available: False, used: False\n" + PROGRESS,
+        "{'loss': 9.1, 'grad_norm': nan}\n{'loss': 9.0, 'grad_norm': nan}\n",
+        "loss: nan\nloss: nan\n" + PROGRESS,
+        "loss: 0.3 - val_loss: nan\nloss: 0.2 - val_loss: nan\n",
+        "Found no checkpoint files in /tmp/run\n" + PROGRESS,
+        "[rank: 0] Received SIGTERM: 15\n" + PROGRESS * 3,
+        "mlshim: stored 2 files\nSaving model to gs:/b/model",
     ],
 )
-def test_ordinary_output_has_no_cause(line):
-    assert diagnose(line) == []
+def test_what_a_healthy_job_prints_or_no_row_knows_has_no_cause(text):
+    assert diagnose(text) == []
+
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory."
+PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:537] Read error [127.0.0.1]:21134: Connection reset by peer."
+SUMMARY = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \ntrain.py FAILED")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        traceback(OOM, file="<frozen runpy>", function="_run_module_as_main") + PROGRESS,  # stdout is flushed last.
+        traceback(OOM, rank=1) + PROGRESS + status(1),
+        traceback(OOM) + " 12%|#  | 12/100 [00:03<00:09, 9.1it/s]\nwandb: Run summary:\nwandb: loss 0.5\n",
+        traceback(OOM) + traceback("BrokenPipeError: [Errno 32] Broken pipe"),
+        traceback(OOM) + "Last output:\n  No space left on device\n  step 100 loss 5.0\n",
+        traceback("ModuleNotFoundError: No module named 'apex'") + traceback(OOM, rank=0),
+        traceback("OSError: No space left on device", rank=0) + status(1) + PROGRESS + traceback(OOM),
+    ],
+)
+def test_what_follows_a_fatal_error_does_not_hide_it(text):
+    assert names(text) == ["gpu-memory"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("ranks", [(0, 1), (None, None)])
+def test_a_fault_outranks_a_lost_peer_and_a_summary_wherever_it_stands(order, ranks):
+    def found(error):
+        parts = [traceback(PEER, ranks[0]), traceback(error, ranks[1], "/app/data.py")]
+        return diagnose("".join(parts[::order]) + SUMMARY + status(1))
+
+    kinds = [causes.kind_of(finding.check) for finding in found(OOM)]
+    assert kinds == sorted(kinds) and (kinds[0], kinds[-1]) == (Kind.FAULT, Kind.SUMMARY)
+    first = found("KeyError: 'target'")[0]
+    assert (first.check, first.where) == ("rank-failed", "/app/data.py:9") and "KeyError: 'target'" in first.cause
+
+
+def test_a_rank_that_torchrun_killed_for_being_slow_to_stop_is_not_the_cause():
+    summary = SUMMARY + "  traceback : Signal 9 (SIGKILL) received by PID 7\nRoot Cause (first observed failure):\n"
+    assert names(traceback("KeyError: 1", 1) + summary) == ["rank-failed", "launcher-summary"]
+
+
+def test_every_repeat_in_a_sign_is_bounded_so_that_no_text_takes_more_than_linear_time():
+    signs = [sign for row in causes.CAUSES for sign in (*row.signs, *row.then, *row.warnings)]
+    assert [sign for sign in signs if re.search(r"[*+]|,\}", re.sub(r"\\.", "", sign))] == []
 
 
 def test_the_latest_cause_comes_first_and_a_crash_is_not_blamed_on_an_import():

@@ -19,7 +19,7 @@ def failed_call(task, verdict, method="WorkerService/RecvBuf"):
 
 
 def causes(message):
-    error = f"Traceback (most recent call last):\nCollective ops is aborted by: {message}\n"
+    error = f"Traceback (most recent call last):\nUnavailableError: Collective ops is aborted by: {message}\n"
     return [finding.detail for finding in diagnose(error)]
 
 
@@ -61,7 +61,7 @@ def test_a_task_that_is_slow_or_sent_an_error_is_not_called_lost(message):
 
 
 def test_a_loss_that_the_trainer_survived_is_not_blamed_for_a_later_one():
-    later = "\nTraceback (most recent call last):\n" + UNHEALTHY.replace("task:3", "task:5")
+    later = "\nTraceback (most recent call last):\nUnavailableError: " + UNHEALTHY.replace("task:3", "task:5")
     assert causes(CLOSED + later) == [f"another task, worker 5, {GONE}"]
 
 
