@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from mlshim._core import credentials, settings
 from mlshim._core.errors import cause_of, fix_of
@@ -18,6 +18,7 @@ from mlshim.findings import Finding
 _TEXT = b"Written by `mlshim doctor` to test this bucket. Safe to delete.\n"
 _CLEAN_UP_SECONDS = 2.0
 _NO_SUCH_GENERATION = 1
+_MINIMUM_DAYS = {"NEARLINE": 30, "COLDLINE": 90, "ARCHIVE": 365}
 _OTHER_BUCKET = "keep the job dir in a bucket without a retention policy or holds"
 
 
@@ -41,6 +42,26 @@ def check_bucket(folder: Url, seconds: float) -> list[Finding]:
     return trial.found
 
 
+def _costs(name: str, bucket: objects.Resource) -> Iterator[Finding]:
+    """A trainer replaces its checkpoints and logs again and again, and these buckets bill for every copy."""
+    if (bucket.get("versioning") or {}).get("enabled"):
+        detail = f"gs://{name} is versioned, so each checkpoint or log that is replaced is kept, and billed"
+        fix = (
+            "keep the job dir in another bucket, or add a lifecycle rule that deletes noncurrent versions, or run:\n"
+            f"gcloud storage buckets update gs://{name} --no-versioning"
+        )
+        yield Finding("bucket cost", "warn", detail, fix)
+    if days := _MINIMUM_DAYS.get(kind := bucket.get("storageClass", "")):
+        detail = (
+            f"gs://{name} is {kind}, so each file is billed for {days} days however soon it goes, and reads cost more"
+        )
+        fix = (
+            "keep the job dir in another bucket, or run:\n"
+            f"gcloud storage buckets update gs://{name} --default-storage-class=STANDARD"
+        )
+        yield Finding("bucket cost", "warn", detail, fix)
+
+
 class _Trial:
     """Tries each permission. A refusal is noted; a fault that would spoil every later step is raised."""
 
@@ -54,7 +75,9 @@ class _Trial:
 
     def run(self) -> None:
         self._try("list", lambda: next(iter(self._store.list(self._folder, probe=True)), None))
-        if self._keeps_objects():
+        bucket = self._settings()
+        self.found += _costs(self._folder.bucket, bucket)
+        if bucket.get("retentionPolicy") or bucket.get("defaultEventBasedHold"):
             self._without_an_object()
             detail = f"gs://{self._folder.bucket} has a retention policy or hold, so checkpoints cannot be replaced"
             self.found.append(Finding("bucket delete", "warn", detail, _OTHER_BUCKET))
@@ -62,6 +85,8 @@ class _Trial:
             self._without_an_object()
             self._try("delete", self._delete_nothing)
         elif self._try("write", self._write):
+            if not bucket:
+                self.found += _costs(self._folder.bucket, self._attributes())
             self._try("read", self._read)
             self._try("delete", self._delete)
         else:
@@ -93,12 +118,18 @@ class _Trial:
         self.found.append(Finding(f"bucket {verb}", "ok", str(self._folder)))
         return True
 
-    def _keeps_objects(self) -> bool:
+    def _settings(self) -> objects.Resource:
         try:
-            bucket = retry.retry(self._url, lambda: connect().call(self._url, "GET", f"/b/{self._url.bucket}"))
+            return retry.retry(self._url, lambda: connect().call(self._url, "GET", f"/b/{self._url.bucket}"))
         except PermissionError:
-            return False  # A job's account seldom may read a bucket's settings, and does not need to.
-        return bool(bucket.get("retentionPolicy") or bucket.get("defaultEventBasedHold"))
+            return {}  # A job's account seldom may read a bucket's settings, and does not need to.
+
+    def _attributes(self) -> objects.Resource:
+        """A new object has its bucket's storage class."""
+        try:
+            return objects.describe(self._url)
+        except PermissionError:
+            return {}
 
     def _write(self) -> None:
         self._may_exist = True  # From now, since a write can arrive and lose its reply.

@@ -17,6 +17,7 @@ ACCOUNT = f"trainer@{PROJECT}.iam.gserviceaccount.com"
 PERMISSIONS = (
     *(f"storage.objects.{verb}" for verb in ("get", "list", "create", "update", "delete")),
     *(f"storage.buckets.{verb}" for verb in ("get", "list", "create", "delete")),
+    *(f"storage.folders.{verb}" for verb in ("get", "list", "create", "rename", "delete")),
     *(f"logging.logEntries.{verb}" for verb in ("create", "list")),
     *(f"iam.serviceAccounts.{verb}" for verb in ("getAccessToken", "actAs")),
     *(
@@ -34,24 +35,28 @@ class Access:
     """Everything is allowed until it is denied, and the latest rule that fits decides."""
 
     def __init__(self) -> None:
-        self._rules: list[tuple[bool, set[str], str | None, str | None]] = []
+        self._rules: list[tuple[bool, set[str], str | None, str | None, str]] = []
 
-    def add_rule(self, allowed: bool, patterns: Sequence[str], bucket: str | None, account: str | None) -> None:
+    def add_rule(
+        self, allowed: bool, patterns: Sequence[str], bucket: str | None, account: str | None, prefix: str = ""
+    ) -> None:
         named: set[str] = set()
         for pattern in patterns:
             if not (matches := fnmatch.filter(PERMISSIONS, pattern)):
                 raise ValueError(f"the local cloud checks no permission {pattern!r}: use {', '.join(PERMISSIONS)}")
             named.update(matches)
-        self._rules.append((allowed, named, bucket, account))
+        self._rules.append((allowed, named, bucket, account, prefix))
 
-    def allows(self, account: str | None, permission: str, bucket: str | None = None) -> bool:
-        for allowed, permissions, only_bucket, only_account in reversed(self._rules):
-            if permission in permissions and only_bucket in (None, bucket) and only_account in (None, account):
+    def allows(self, account: str | None, permission: str, bucket: str | None = None, name: str = "") -> bool:
+        """`name` is the object's or the folder's, or a listing's prefix."""
+        for allowed, permissions, only_bucket, only_account, prefix in reversed(self._rules):
+            fits = only_bucket in (None, bucket) and only_account in (None, account) and name.startswith(prefix)
+            if permission in permissions and fits:
                 return allowed and account is not None
         return account is not None
 
-    def require_storage(self, account: str | None, permission: str, bucket: str | None) -> None:
-        if self.allows(account, permission, bucket):
+    def require_storage(self, account: str | None, permission: str, bucket: str | None, name: str = "") -> None:
+        if self.allows(account, permission, bucket, name):
             return
         on_object = permission.startswith("storage.objects.") and not permission.endswith(".list")
         resource = "Storage object" if on_object else "Storage bucket" if bucket else "project"

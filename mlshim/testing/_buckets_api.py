@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 
 from mlshim.testing import _projection
 from mlshim.testing._access import Access
-from mlshim.testing._messages import Call, Reply, Request, number
+from mlshim.testing._messages import Call, Json, Reply, Request, number
 from mlshim.testing._model import Bucket
 from mlshim.testing._store import Store
 
@@ -32,9 +32,9 @@ class Buckets:
             return Call("bucket", functools.partial(handler, request, match[1]), match[1])
         return None
 
-    def _find(self, request: Request, name: str, permission: str) -> Bucket:
+    def _find(self, request: Request, name: str, permission: str, prefix: str = "") -> Bucket:
         bucket = self._store.shelf(name).bucket
-        self._access.require_storage(request.account, permission, name)
+        self._access.require_storage(request.account, permission, name, prefix)
         return bucket
 
     def _list(self, request: Request) -> Reply:
@@ -52,6 +52,7 @@ class Buckets:
             number(body.get("retentionPolicy") or {}, "retentionPeriod"),
             bool(body.get("defaultEventBasedHold")),
             bool((body.get("versioning") or {}).get("enabled")),
+            hierarchical=bool((body.get("hierarchicalNamespace") or {}).get("enabled")),
         )
         self._store.create_bucket(bucket)
         return _projection.reply(bucket.resource(), request)
@@ -65,8 +66,10 @@ class Buckets:
         return Reply(204)
 
     def _layout(self, request: Request, name: str) -> Reply:
-        resource = self._find(request, name, "storage.objects.list").resource()
-        place = {key: resource[key] for key in ("location", "locationType")}
+        resource = self._find(request, name, "storage.objects.list", request.query.get("prefix", "")).resource()
+        place: Json = {
+            key: resource[key] for key in ("location", "locationType", "hierarchicalNamespace") if key in resource
+        }
         return Reply.json({"kind": "storage#storageLayout", "bucket": name, **place})
 
     def _test_permissions(self, request: Request, name: str) -> Reply:

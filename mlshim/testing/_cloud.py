@@ -18,6 +18,7 @@ from mlshim.testing._buckets_api import Buckets
 from mlshim.testing._content import Content, FilePiece
 from mlshim.testing._disk import Disk
 from mlshim.testing._faults import Fault, Kind, Record
+from mlshim.testing._folders_api import Folders
 from mlshim.testing._listing import Paging
 from mlshim.testing._messages import Json, Refusal
 from mlshim.testing._model import Bucket, Draft, check_object_name, writable_fields
@@ -59,7 +60,8 @@ class LocalCloud:
             store = Store(cleanup.enter_context(contextlib.closing(Disk(self._root))) if self._root else None)
             objects = Objects(store, self._access, self._paging)
             services = (self._logging, self._training, self._access)
-            apis = (objects, Uploads(objects), *services, Buckets(store, self._access), Xml(objects))
+            buckets = (Folders(store, self._access, self._paging), Buckets(store, self._access))
+            apis = (objects, Uploads(objects), *services, *buckets, Xml(objects))
             server = Server([api.route for api in apis])
             cleanup.callback(server.stop)
             (folder / "ca.pem").write_bytes(authority)
@@ -172,9 +174,11 @@ class LocalCloud:
         retention_seconds: float | None = None,
         default_hold: bool = False,
         versioning: bool = False,
+        hierarchical: bool = False,
     ) -> None:
         with _builtin_errors(f"gs://{name}"):
-            self._store.create_bucket(Bucket(name, storage_class, retention_seconds, default_hold, versioning))
+            bucket = Bucket(name, storage_class, retention_seconds, default_hold, versioning, hierarchical=hierarchical)
+            self._store.create_bucket(bucket)
 
     def put(self, url: str, data: bytes | str, *, content_encoding: str | None = None) -> None:
         """Store `data` as it is: with `content_encoding="gzip"`, compress it first."""
@@ -211,19 +215,27 @@ class LocalCloud:
             shelf = self._store.shelf(bucket)
             return [f"gs://{bucket}/{name}" for name in shelf.names if name.startswith(prefix) and shelf.live(name)]
 
+    def folders(self, prefix_url: str) -> builtins.list[str]:
+        """Likewise for the folders of a hierarchical bucket."""
+        bucket, prefix = _split(prefix_url)
+        with _builtin_errors(prefix_url), self._store.lock:
+            return sorted(
+                f"gs://{bucket}/{name}" for name in self._store.shelf(bucket).folders if name.startswith(prefix)
+            )
+
     def delete(self, url: str) -> None:
         with _builtin_errors(url), self._store.lock:
             self._store.remove(self._store.find(*_split(url)))
 
-    def deny(self, *permissions: str, bucket: str | None = None, account: str | None = None) -> None:
-        """Take IAM permissions away: everywhere and from everyone, unless a bucket or an account is named."""
+    def deny(self, *permissions: str, bucket: str | None = None, account: str | None = None, prefix: str = "") -> None:
+        """Take IAM permissions away: everywhere and from everyone, unless a bucket, account or prefix is named."""
         if not permissions:
             raise ValueError("name the permissions to deny, such as 'storage.objects.create' or 'storage.*'")
-        self._access.add_rule(False, permissions, bucket, account)
+        self._access.add_rule(False, permissions, bucket, account, prefix)
 
-    def allow(self, *permissions: str, bucket: str | None = None, account: str | None = None) -> None:
+    def allow(self, *permissions: str, bucket: str | None = None, account: str | None = None, prefix: str = "") -> None:
         """Give permissions back: all of them, if none is named."""
-        self._access.add_rule(True, permissions or ["*"], bucket, account)
+        self._access.add_rule(True, permissions or ["*"], bucket, account, prefix)
 
     def refuse_logging(self, reason: str | None, *, consumer: str | None = None) -> None:
         """Answer every log write with a 403 for `reason`, which blames the project `consumer`. None ends that."""

@@ -2,6 +2,7 @@
 
     local-cloud.json               {"version": 1}
     buckets/<bucket>.json          a bucket's settings
+    folders/<hash>.json            a folder of a hierarchical bucket
     objects/<generation>.json      an object's name and metadata, and the data files that it is made of
     data/<random>                  bytes, never changed once written
 
@@ -12,6 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 import fcntl
+import hashlib
 import json
 import os
 import uuid
@@ -20,7 +22,7 @@ from pathlib import Path
 
 from mlshim.testing._content import Content, FilePiece
 from mlshim.testing._messages import Json
-from mlshim.testing._model import Bucket, Object
+from mlshim.testing._model import Bucket, Folder, Object
 
 VERSION = 1
 
@@ -47,7 +49,7 @@ class Disk:
             self._claim.close()
             raise ValueError(f"another LocalCloud is using {root}: stop it, or use another folder") from None
         self._owner: int | None = os.getpid()
-        for name in ("buckets", "objects", "data"):
+        for name in ("buckets", "folders", "objects", "data"):
             (self._root / name).mkdir(exist_ok=True)
 
     def close(self) -> None:
@@ -95,6 +97,18 @@ class Disk:
 
     def forget_bucket(self, name: str) -> None:
         (self._root / "buckets" / f"{name}.json").unlink()
+
+    def load_folders(self) -> list[Folder]:
+        return [Folder(**_read(path)) for path in self._root.glob("folders/*.json")]
+
+    def save_folder(self, folder: Folder) -> None:
+        _write(self._folder_path(folder), dataclasses.asdict(folder))
+
+    def forget_folder(self, folder: Folder) -> None:
+        self._folder_path(folder).unlink()
+
+    def _folder_path(self, folder: Folder) -> Path:
+        return self._root / "folders" / f"{hashlib.sha256(f'{folder.bucket}/{folder.name}'.encode()).hexdigest()}.json"
 
     def save(self, saved: Object) -> None:
         record = {key: value for key, value in vars(saved).items() if key != "content"}

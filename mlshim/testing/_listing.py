@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import bisect
+import heapq
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,13 +43,44 @@ def page(shelf: Shelf, request: Request, paging: Paging) -> Page:
         return Page([], [], _token(start, True))
     size = min(number(request.query, "maxResults") or _LARGEST_PAGE, paging.size, _LARGEST_PAGE)
     result = Page([], [], None)
-    for name, objects, prefix in _entries(shelf, request, start):
+    for name, objects, prefix in _with_folders(shelf, request, start):
         if len(result.objects) + len(result.prefixes) >= size:
             result.token = _token(name, False)
             break
         result.objects += objects
         result.prefixes += [prefix] if prefix else []
     return result
+
+
+def folder_page(shelf: Shelf, request: Request, paging: Paging) -> Json:
+    prefix = request.query.get("prefix", "")
+    if prefix and not prefix.endswith("/"):
+        raise Refusal(400, "The prefix must be empty or end with '/'.")
+    names = _folders(shelf, request, _parse_token(request.query.get("pageToken"))[0])
+    size = min(number(request.query, "pageSize") or _LARGEST_PAGE, paging.size, _LARGEST_PAGE)
+    items = [shelf.folders[name].resource() for name in names[:size]]
+    parts = {"nextPageToken": names[size:] and _token(names[size], False), "items": items}
+    return {"kind": "storage#folders", **{key: value for key, value in parts.items() if value}}
+
+
+def _folders(shelf: Shelf, request: Request, start: str) -> list[str]:
+    prefix, delimiter, end = (request.query.get(key, "") for key in ("prefix", "delimiter", "endOffset"))
+    start = max(start, request.query.get("startOffset", ""))
+    found = (name for name in shelf.folders if name.startswith(prefix) and name >= start and not (end and name >= end))
+    return sorted(name for name in found if not delimiter or "/" not in name[len(prefix) : -1])
+
+
+def _with_folders(shelf: Shelf, request: Request, start: str) -> Iterator[tuple[str, list[Object], str | None]]:
+    """A folder that holds no object shows only on request, and never in its own listing."""
+    wanted = request.flag("includeFoldersAsPrefixes") and request.query.get("delimiter") == "/"
+    names = [name for name in _folders(shelf, request, start) if name != request.query.get("prefix")] if wanted else []
+    entries = _entries(shelf, request, start)
+    if not names:
+        return entries
+    folders: list[tuple[str, list[Object], str | None]] = [(name, [], name) for name in names]
+    merged = heapq.merge(entries, folders, key=lambda entry: entry[2] or entry[0])
+    groups = itertools.groupby(merged, key=lambda entry: entry[2] or entry[0])
+    return ((name, *next(group)[1:]) for name, group in groups)
 
 
 def _entries(shelf: Shelf, request: Request, start: str) -> Iterator[tuple[str, list[Object], str | None]]:

@@ -66,12 +66,15 @@ class Bucket:
     default_hold: bool = False
     versioning: bool = False
     created: float = field(default_factory=time.time)
+    hierarchical: bool = False
 
     def __post_init__(self) -> None:
         # The service wants three characters or more. Shorter names pass here, since `gs://b/x` reads well in a test.
         if not re.fullmatch(r"[a-z0-9]([a-z0-9._-]{0,220}[a-z0-9])?", self.name):
             raise Refusal(400, f"Invalid bucket name: {self.name!r}. Use a-z, 0-9, and inside it '-', '_' or '.'.")
         _check_storage_class(self.storage_class)
+        if self.hierarchical and (self.versioning or self.retention_seconds or self.default_hold):
+            raise Refusal(400, "A bucket with a hierarchical namespace cannot have versioning, retention or holds.")
 
     def resource(self) -> Json:
         resource: Json = {
@@ -92,7 +95,28 @@ class Bucket:
             resource["defaultEventBasedHold"] = True
         if self.versioning:
             resource["versioning"] = {"enabled": True}
+        if self.hierarchical:
+            resource["hierarchicalNamespace"] = {"enabled": True}
         return resource
+
+
+@dataclass(frozen=True)
+class Folder:
+    """In a bucket with a hierarchical namespace. Its name ends in a slash."""
+
+    bucket: str
+    name: str
+    created: float = field(default_factory=time.time)
+
+    def resource(self) -> Json:
+        times = dict.fromkeys(("createTime", "updateTime"), rfc3339(self.created))
+        place = {"id": f"{self.bucket}/{self.name}", "bucket": self.bucket, "name": self.name}
+        return {"kind": "storage#folder", **place, "metageneration": "1", **times}
+
+
+def folders_above(name: str) -> list[str]:
+    """Outermost first. A name that ends in a slash is the last of them."""
+    return [name[: end + 1] for end, letter in enumerate(name) if letter == "/"]
 
 
 @dataclass(frozen=True)

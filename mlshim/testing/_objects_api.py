@@ -58,15 +58,15 @@ class Objects:
                 return call("move", self._move, name, bucket, to_name)
         return None
 
-    def require(self, account: str | None, bucket: str, *verbs: str) -> None:
+    def require(self, account: str | None, bucket: str, name: str, *verbs: str) -> None:
         """Bucket names are public, so a missing bucket shows before a missing permission. A missing object does not."""
         self.store.shelf(bucket)
         for verb in verbs:
-            self._access.require_storage(account, f"storage.objects.{verb}", bucket)
+            self._access.require_storage(account, f"storage.objects.{verb}", bucket, name)
 
     def check_write(self, account: str | None, bucket: str, name: str, conditions: Preconditions) -> None:
-        self.require(account, bucket, "create")
-        self.store.check_write(bucket, name, conditions, lambda: self.require(account, bucket, "delete"))
+        self.require(account, bucket, name, "create")
+        self.store.check_write(bucket, name, conditions, lambda: self.require(account, bucket, name, "delete"))
 
     def write(self, account: str | None, bucket: str, name: str, conditions: Preconditions, draft: Draft) -> Object:
         with self.store.lock:
@@ -74,13 +74,13 @@ class Objects:
             return self.store.write(bucket, name, draft)
 
     def _find(self, request: Request, verb: str, bucket: str, name: str, *, as_source: bool = False) -> Object:
-        self.require(request.account, bucket, verb)
+        self.require(request.account, bucket, name, verb)
         found = self.store.find(bucket, name, number(request.query, "sourceGeneration" if as_source else "generation"))
         Preconditions.of(request.query, "ifSource" if as_source else "if").check(found)
         return found
 
     def _list(self, request: Request, bucket: str, prefix: str) -> Reply:
-        self.require(request.account, bucket, "list")
+        self.require(request.account, bucket, prefix, "list")
         with self.store.lock:
             page = _listing.page(self.store.shelf(bucket), request, self._paging)
         return _projection.reply(page.resource(request.origin), request)
@@ -111,11 +111,13 @@ class Objects:
     def _compose(self, request: Request, bucket: str, name: str) -> Reply:
         body = request.json()
         wanted, consume = body.get("sourceObjects"), bool(body.get("deleteSourceObjects"))
-        self.require(request.account, bucket, "create", "get", *(["delete"] if consume else []))
+        self.require(request.account, bucket, name, "create")
         if not wanted or not isinstance(wanted, list) or not all(isinstance(source, dict) for source in wanted):
             raise Refusal(400, "You must provide at least one source component.", "required")
         if len(wanted) > _MAX_SOURCES:
             raise Refusal(400, f"The number of source components provided ({len(wanted)}) exceeds the maximum (32)")
+        for part in wanted:
+            self.require(request.account, bucket, str(part.get("name")), "get", *(["delete"] if consume else []))
         with self.store.lock:
             sources = [self._component(bucket, source) for source in wanted]
             if len({source.fields["storageClass"] for source in sources}) > 1:
@@ -176,7 +178,8 @@ class Objects:
         return _projection.reply(progress, request)
 
     def _move(self, request: Request, name: str, bucket: str, to_name: str) -> Reply:
-        self.require(request.account, bucket, "get", "delete", "create")
+        self.require(request.account, bucket, name, "get", "delete")
+        self.require(request.account, bucket, to_name, "create")
         if name == to_name:
             raise Refusal(400, "Source and destination object names must be different.")
         with self.store.lock:

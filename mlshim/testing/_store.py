@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from mlshim.testing._content import Content
 from mlshim.testing._messages import Json, Refusal
-from mlshim.testing._model import Bucket, Draft, Object, Preconditions, check_object_name
+from mlshim.testing._model import Bucket, Draft, Folder, Object, Preconditions, check_object_name, folders_above
 
 if TYPE_CHECKING:
     from mlshim.testing._disk import Disk
@@ -34,6 +34,7 @@ class Shelf:
     """The keys of `versions`, sorted."""
     versions: dict[str, list[Object]] = field(default_factory=dict)
     """Oldest first. Only the last can be live."""
+    folders: dict[str, Folder] = field(default_factory=dict)
 
     def live(self, name: str) -> Object | None:
         versions = self.versions.get(name)
@@ -50,6 +51,8 @@ class Store:
         self._generation = objects[-1].generation if objects else 0
         for found in objects:
             self._add(found)
+        for folder in disk.load_folders() if disk else ():
+            self._shelves[folder.bucket].folders[folder.name] = folder
 
     def buckets(self) -> list[Bucket]:
         with self.lock:
@@ -74,6 +77,8 @@ class Store:
         with self.lock:
             if self.shelf(name).names:
                 raise Refusal(409, "The bucket you tried to delete is not empty.", "conflict")
+            for folder in list(self.shelf(name).folders.values()):
+                self.remove_folder(folder)
             if self._disk:
                 self._disk.forget_bucket(name)
             del self._shelves[name]
@@ -102,7 +107,7 @@ class Store:
             may_replace()
             old.check_removable()
 
-    def write(self, bucket: str, name: str, draft: Draft) -> Object:
+    def write(self, bucket: str, name: str, draft: Draft, *, updated: float | None = None) -> Object:
         """Store a new generation. Whoever must obey the rules calls `check_write` first, under the same lock."""
         with self.lock:
             settings, now = self.shelf(bucket).bucket, time.time()
@@ -110,12 +115,15 @@ class Store:
             if settings.default_hold:
                 fields.setdefault("eventBasedHold", True)
             self._generation = max(self._generation + 1, int(now * 1e6))
-            new = Object(bucket, name, self._generation, draft.content, fields, draft.md5, draft.components, now)
+            parts = (draft.content, fields, draft.md5, draft.components)
+            new = Object(bucket, name, self._generation, *parts, updated or now)
             if settings.retention_seconds and not fields.get("eventBasedHold"):
                 new = dataclasses.replace(new, retained_until=now + settings.retention_seconds)
             if self._disk:
                 self._disk.save(new)
             self._add(new)
+            if settings.hierarchical:
+                self.make_folders(bucket, name)
             return new
 
     def update(self, old: Object, fields: Json) -> Object:
@@ -140,6 +148,21 @@ class Store:
             if not shelf.versions[old.name]:
                 del shelf.versions[old.name]
                 del shelf.names[bisect.bisect_left(shelf.names, old.name)]
+
+    def make_folders(self, bucket: str, name: str) -> None:
+        """Those in this name that are missing."""
+        with self.lock:
+            folders = self.shelf(bucket).folders
+            for missing in (Folder(bucket, above) for above in folders_above(name) if above not in folders):
+                if self._disk:
+                    self._disk.save_folder(missing)
+                folders[missing.name] = missing
+
+    def remove_folder(self, folder: Folder) -> None:
+        with self.lock:
+            if self._disk:
+                self._disk.forget_folder(folder)
+            del self.shelf(folder.bucket).folders[folder.name]
 
     def _add(self, new: Object) -> None:
         shelf = self.shelf(new.bucket)

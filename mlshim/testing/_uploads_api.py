@@ -81,7 +81,7 @@ class Uploads:
 
     def _start(self, request: Request, upload: _Upload) -> Reply:
         # What depends on the object that is there now, preconditions included, is checked only at the end.
-        self._objects.require(upload.account, upload.bucket, "create")
+        self._objects.require(upload.account, upload.bucket, upload.name, "create")
         check_object_name(upload.name)
         upload.total = number({"the length": request.headers["X-Upload-Content-Length"]}, "the length")
         key = secrets.token_urlsafe(32)

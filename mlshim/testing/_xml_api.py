@@ -58,7 +58,7 @@ class Xml:
         return Call(op, lambda: method(request, bucket, name), bucket, name, _error)
 
     def _start(self, request: Request, bucket: str, name: str) -> Reply:
-        self._objects.require(request.account, bucket, "create")
+        self._objects.require(request.account, bucket, name, "create")
         check_object_name(name)
         custom = {key[12:]: text for key, text in request.headers.items() if key.lower().startswith("x-goog-meta-")}
         resource = {
@@ -71,7 +71,7 @@ class Xml:
         return _document("InitiateMultipartUploadResult", Bucket=bucket, Key=name, UploadId=key)
 
     def _find(self, request: Request, bucket: str, name: str) -> _Upload:
-        self._objects.require(request.account, bucket, "create")
+        self._objects.require(request.account, bucket, name, "create")
         try:
             return self._uploads[bucket, name, request.query["uploadId"]]
         except KeyError:

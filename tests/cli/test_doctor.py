@@ -102,6 +102,24 @@ def test_a_versioned_bucket_keeps_no_copy(cloud, doctor):
     assert listing.ok and not listing.json().get("items")
 
 
+@pytest.mark.parametrize(
+    "settings, may_read_them, words",
+    [
+        ({"versioning": True}, True, "--no-versioning"),
+        ({"storage_class": "COLDLINE"}, True, "90 days"),
+        ({"storage_class": "ARCHIVE"}, False, "365 days"),
+        ({}, True, None),
+        ({}, False, None),
+    ],
+)
+def test_a_bucket_that_bills_for_replaced_files_gets_a_warning(cloud, doctor, settings, may_read_them, words):
+    cloud.create_bucket("costly", **settings)
+    if not may_read_them:
+        cloud.deny("storage.buckets.get")
+    found = doctor("--job-dir", "gs://costly").get("bucket cost")
+    assert found["status"] == "warn" and words in found["detail"] + found["fix"] if words else found is None
+
+
 def test_the_test_object_is_removed_when_a_later_step_breaks(cloud, doctor):
     cloud.inject("flip", op="read", times=None)
     found = doctor("--job-dir", JOB_DIR)
