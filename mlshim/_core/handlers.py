@@ -78,3 +78,13 @@ def shows(record: logging.LogRecord) -> bool:
             if handler.filter(record):
                 return True
     return False
+
+
+def configuration_lock() -> Any:
+    """The lock under which logging changes its loggers and handlers."""
+    return logging._lock  # type: ignore[attr-defined]
+
+
+def is_configuring() -> bool:
+    """Whether this thread holds that lock."""
+    return configuration_lock()._is_owned()

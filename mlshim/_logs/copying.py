@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mlshim._core import handlers
-from mlshim._logs import background, entries, levels
+from mlshim._logs import entries, feedback, levels
 from mlshim._logs.console import ConsoleHandler
 from mlshim._logs.handler import EntryHandler
 
@@ -69,7 +69,7 @@ class Copier:
 
     def store(self, record: logging.LogRecord, handler: logging.Handler | None, text: str | None = None) -> bool:
         """Whether the record is in the journal now. `text` is what `handler` has made of it, if it has yet."""
-        if background.is_echo(record):
+        if feedback.is_echo(record):
             return False
         self._stored.add(record)  # First, since formatting it comes back here.
         try:
@@ -143,7 +143,7 @@ def _outlets(way: list[logging.Handler], record: logging.LogRecord) -> list[Entr
 
 def _is_stored_by_trainer(record: logging.LogRecord) -> bool:
     outlets = _outlets(handlers.on_way(record.name), record)
-    return any(not outlet.filters for outlet in outlets) and _reaches_root(record) and not background.is_echo(record)
+    return any(not outlet.filters for outlet in outlets) and _reaches_root(record) and not feedback.is_echo(record)
 
 
 class RootHandler(handlers.Stored):

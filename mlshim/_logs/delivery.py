@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from mlshim._core import lifecycle
-from mlshim._logs import background, entries, selftest, workers
+from mlshim._logs import entries, selftest, transport, workers
 from mlshim._logs import journal as _journal
 from mlshim._logs.channel import Channel
 from mlshim._logs.journal import Cursor, Journal
@@ -43,6 +43,7 @@ def channel(target: Target, credentials: Any | None) -> Channel:
     if key not in _channels:
         _channels[key] = Channel(Journal(target, key), credentials)
         if lifecycle.ending():  # Our step may be over, so each entry has to be sent as it comes.
+            transport.load()
             _channels[key].started = True
             _channels[key].close()
         else:
@@ -57,9 +58,16 @@ def start(channel: Channel) -> None:
     channel.started = True
     arm()
     # Taken now, not on the thread, so that a worker cannot get there first.
-    if channel.journal.lead():
+    if _lead(channel):
         workers.before_termination(_finish)
     channel.shipper.start()
+
+
+def _lead(channel: Channel) -> bool:
+    """Only the process that ships a journal pays for Google's libraries."""
+    if leads := channel.journal.lead():
+        transport.load()
+    return leads
 
 
 def arm() -> None:
@@ -76,15 +84,16 @@ def submit(severity: str, message: str, fields: Mapping[str, Any]) -> bool:
 
 def _wait(channels: list[Channel], behind: Callable[[Channel], int], patience: float, longest: float) -> float:
     """Wait until no channel is behind, or none has moved for `patience`. Returns how long none has."""
-    deadline, moved_at = time.monotonic() + longest, background.clock()
+    moved_at = time.monotonic()
+    deadline = moved_at + longest
     for channel in channels:
         channel.shipper.hurry(longest)
     before = None
     while True:
         now = (sum(map(behind, channels)), sum(channel.shipper.sent for channel in channels))
         if before is not None and (now[0] < before[0] or now[1] > before[1]):
-            moved_at, patience = background.clock(), _PATIENCE_SECONDS
-        still = background.clock() - moved_at
+            moved_at, patience = time.monotonic(), _PATIENCE_SECONDS
+        still = time.monotonic() - moved_at
         left = min(patience - still, deadline - time.monotonic())
         if not now[0] or left <= 0:
             return still
@@ -126,7 +135,7 @@ def _wind_down(channels: list[Channel], patience: float, longest: float, spare: 
         return 0 if channel.shipper.refused_at >= began else unsent(channel)
 
     still = _wait(channels, awaited, patience, longest)
-    ended, now = background.clock(), time.monotonic()
+    ended = now = time.monotonic()
     # A refusal ends the wait at once, and a long backlog can use the time that this leaves.
     deadline = now + spare + max(0.0, min(patience - still, began + longest - now))
     limit = now + slow
@@ -141,17 +150,16 @@ def _wind_down(channels: list[Channel], patience: float, longest: float, spare: 
 def _finish(longest: float = _LONGEST_SECONDS, slow: float = _LONGEST_FALLBACK_SECONDS) -> None:
     global _ended
     _ended = True
-    background.hurry()
     patience = max(1.0, _patience())
-    give_up_at = background.clock() + min(patience, longest)
     led = []
     for channel in [channel for channel in _channels.values() if channel.started]:
         channel.tell_overflow()
         # Sealed before asking who leads, so that either that process sees all our entries, or we ship them.
         channel.journal.seal()
-        if channel.journal.lead():
+        if _lead(channel):
             channel.close()
             led.append(channel)
+    give_up_at = time.monotonic() + min(patience, longest)
     waited_until = _wind_down(led, patience, longest, _FALLBACK_SECONDS, slow)
     for self_test in selftest.running():
         self_test.finish(give_up_at, max(give_up_at, waited_until) + _FALLBACK_SECONDS)
@@ -166,11 +174,14 @@ def _at_ending(how: lifecycle.Ending) -> None:
 
 def drain(folder: str, seconds: float) -> None:
     """Deliver the journals that dead processes left in a scratch folder. Only a slow fallback outlasts `seconds`."""
+    journals = list(_journal.left_in(folder))
+    if journals:
+        transport.load()
     deadline = time.monotonic() + seconds
     spare = min(_FALLBACK_SECONDS, seconds / 3)
     ours = {channel.journal.folder: channel for channel in _channels.values() if channel.started}
     channels = []
-    for journal in _journal.left_in(folder):
+    for journal in journals:
         channel = ours.get(journal.folder) or Channel(journal)
         channel.close()
         if not channel.started:

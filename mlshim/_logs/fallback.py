@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from mlshim._core.threads import Role, start_thread
-from mlshim._logs import background, streams
+from mlshim._logs import streams
 from mlshim._logs.journal import Cursor, Journal, Segment
 from mlshim._logs.saved import SavedLog
 
@@ -159,9 +159,9 @@ class Fallback:
                 room -= room if segment.size - start > room else len(lines)
         if not loose and not taken:
             return False
-        began = background.clock()
+        began = time.monotonic()
         self._saved.add(b"".join([*loose, *(lines for _, lines in taken.values())]), deadline - time.monotonic())
-        took = background.clock() - began
+        took = time.monotonic() - began
         self._write_seconds = took if room <= 0 else max(took, self._write_seconds or 0.0)
         if room <= 0 and took < _SLOW_WRITE_SECONDS:
             self._chunk = min(self._chunk * 2, _CHUNK_BYTES)

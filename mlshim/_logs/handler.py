@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlshim._core import handlers
-from mlshim._logs import background, delivery, entries, streams, target
+from mlshim._logs import delivery, entries, feedback, streams, target
 
 
 class EntryHandler(handlers.Stored):
@@ -19,7 +19,7 @@ class EntryHandler(handlers.Stored):
         raise NotImplementedError
 
     def emit(self, record: logging.LogRecord) -> None:
-        if background.is_echo(record):
+        if feedback.is_echo(record):
             return
         try:
             self.add(entries.from_record(record, self.formatter))
@@ -75,7 +75,7 @@ class StackdriverHandler(EntryHandler):
     def flush(self) -> None:
         """Wait until the records so far are delivered or diverted. Gives up after 7 seconds without progress."""
         # dictConfig flushes old handlers while it holds logging's lock, without which the shipper cannot work.
-        if not logging._lock._is_owned():  # type: ignore[attr-defined]
+        if not handlers.is_configuring():
             delivery.flush(self._channel)
 
     def close(self) -> None:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from mlshim._core import identity
-from mlshim._logs import background
+from mlshim._logs import feedback
 from mlshim._logs.target import Target
 
 SUFFIX = ".log.jsonl"
@@ -40,7 +41,7 @@ class SavedLog:
         added = b'{"version":%d,"task":%s,' % (VERSION, json.dumps(self._target.task).encode())
         data = added + lines[1:].replace(b"\n{", b"\n" + added)
         try:
-            with background.delivering():
+            with feedback.delivering():
                 self._write(data, seconds)
         except Exception as exc:
             self._next_file()  # This one may or may not have the lines.
@@ -52,13 +53,9 @@ class SavedLog:
             self._next_file()
 
     def _write(self, data: bytes, seconds: float) -> None:
-        deadline = background.clock() + seconds
-        background.load("mlshim._storage.own")
-        from mlshim._core import urls
+        deadline = time.monotonic() + seconds
         from mlshim._storage import own
 
-        if urls.is_remote(self._path):
-            background.load("google.cloud.storage", "mlshim._storage.gcs")
         if self._size:
             try:
                 own.append(self._path, data, seconds)
@@ -66,7 +63,7 @@ class SavedLog:
             except PermissionError:  # An account that may create objects need not be allowed to change them.
                 self._may_append = False
                 self._next_file()
-        own.put(self._path, data, max(1.0, deadline - background.clock()))
+        own.put(self._path, data, max(1.0, deadline - time.monotonic()))
 
     @property
     def _path(self) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 
 from mlshim._core import lifecycle
 from mlshim._core.threads import Background, Role, start_thread
-from mlshim._logs import background, entries, streams, verdicts
+from mlshim._logs import entries, streams, verdicts
 from mlshim._logs import target as _target
 from mlshim._logs.saved import SavedLog
 from mlshim._logs.target import Target
-from mlshim._logs.transport import Transport
+from mlshim._logs.transport import Transport, load
 from mlshim.findings import Finding, as_text
 
 _SECONDS = 9.0
@@ -28,13 +28,13 @@ _announced: set[Finding] = set()
 
 
 def _attempt(transport: Transport) -> Finding:
-    deadline = background.clock() + _SECONDS - 1
+    deadline = time.monotonic() + _SECONDS - 1
     line = entries.own("DEBUG", "mlshim: self-test: this task can write to Cloud Logging")
     for tries in range(1, _TRIES + 1):
-        failure = transport.write(line, deadline - background.clock())
+        failure = transport.write(line, deadline - time.monotonic())
         if failure is None:
             return verdicts.passed(transport.caller)
-        if failure.kind != "transient" or tries == _TRIES or background.clock() + 1.5 > deadline:
+        if failure.kind != "transient" or tries == _TRIES or time.monotonic() + 1.5 > deadline:
             break
         time.sleep(0.1 * tries)
     assert failure is not None
@@ -54,14 +54,14 @@ def _own_log(target: Target) -> Target:
 
 
 def check_logging() -> Finding:
-    """Write one entry to Cloud Logging, and say within 10 seconds whether that worked, or why not and what to do."""
+    """Write one entry to Cloud Logging, and say whether that worked, or why not and what to do. Waits under 10 s."""
     target = _target.current()
     transport = Transport(_own_log(target))
-    began = background.clock()
+    load()
     # On a thread, since neither a name look-up nor a reply that trickles in obeys a socket's timeout.
     task = Background(lambda: _attempt(transport), "self-test", Role.SIDE)
     if not task.wait(_SECONDS):
-        return verdicts.still_loading() if background.clock() - began < _SECONDS / 2 else _too_slow(transport)
+        return _too_slow(transport)
     finding = task.result()
     if finding.status == "ok":
         _passed.add(_subject(target, None))
@@ -84,10 +84,10 @@ class SelfTest:
         self._saved = SavedLog(target, "self-test" if not _started else f"self-test{len(_started) + 1}")
         self._publishing = threading.Lock()
         self._done = threading.Event()
+        load()
         self._threaded = start_thread(self._run, "self-test", Role.SIDE)
 
     def _run(self) -> None:
-        background.give_way()
         self._publish(_attempt(self._transport), _SAVE_SECONDS)
 
     def _publish(self, finding: Finding, seconds: float) -> None:
@@ -105,20 +105,15 @@ class SelfTest:
             self._done.set()
 
     def finish(self, give_up_at: float, deadline: float) -> None:
-        """At exit: wait for the verdict until `give_up_at`, and for it to be saved until `deadline`.
-
-        Both are on `background.clock`.
-        """
+        """At exit: wait for the verdict until `give_up_at`, and for it to be saved until `deadline`."""
         if not self._threaded and not self._done.is_set():
             self._run()
         if not self._ends_by(give_up_at):
-            self._publish(_too_slow(self._transport), max(0.5, deadline - background.clock()))
+            self._publish(_too_slow(self._transport), max(0.5, deadline - time.monotonic()))
             self._ends_by(deadline)
 
     def _ends_by(self, moment: float) -> bool:
-        while (left := moment - background.clock()) > 0 and not self._done.wait(left):
-            pass
-        return self._done.is_set()
+        return self._done.wait(max(0.0, moment - time.monotonic()))
 
 
 def start(target: Target, credentials: Any | None = None) -> SelfTest | None:

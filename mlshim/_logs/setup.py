@@ -7,7 +7,7 @@ import logging
 import types
 from typing import TYPE_CHECKING, Any, Literal
 
-from mlshim._core import identity, notices, spawning
+from mlshim._core import handlers, identity, notices, spawning
 from mlshim._logs import console, levels
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def _keep_basic_config_working() -> None:
 
     def basic_config(**options: Any) -> None:
         root = logging.root
-        with logging._lock:  # type: ignore[attr-defined]
+        with handlers.configuration_lock():
             ours, last_resort = [handler for handler in root.handlers if handler in _handlers], logging.lastResort
             if ours:
                 logging.lastResort = ours[0]  # For what other threads log meanwhile.

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from mlshim._core.threads import Role, start_thread
-from mlshim._logs import background, entries, journal, selftest, streams
+from mlshim._logs import entries, journal, selftest, streams
 from mlshim._logs.fallback import Fallback
 from mlshim._logs.journal import Cursor, Journal, Segment
 from mlshim._logs.transport import Transport
@@ -54,11 +54,9 @@ class Shipper:
     def hurry(self, seconds: float) -> None:
         """Somebody will wait this long: try now, and again soon."""
         self._hurry_until, self._retry_at = time.monotonic() + seconds, 0.0
-        background.hurry()
         self._wake.set()
 
     def _run(self) -> None:
-        background.give_way()
         said = False
         while not self._stopped:
             try:
@@ -102,7 +100,7 @@ class Shipper:
         """Whether these lines are dealt with. Sending them again is safe, since the service knows their insertIds."""
         began = time.monotonic()
         if self._failure is None:
-            self._failing_since = background.clock()
+            self._failing_since = time.monotonic()
         failure = self._transport.write(lines, seconds)
         if self._stopped:
             return False
@@ -126,7 +124,7 @@ class Shipper:
         if failure.kind == "refused":
             self._pause = max(self._pause, 1.0)
         self._retry_at = now + (min(self._pause, 0.5) if now < self._hurry_until else self._pause)
-        lasting = background.clock() - self._failing_since >= _GRACE_SECONDS
+        lasting = time.monotonic() - self._failing_since >= _GRACE_SECONDS
         if failure.kind == "refused" or (lasting and not self.failing):
             self._report(failure.finding)
         if failure.kind == "refused":

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
 import json
+import time
 from typing import Any
 
 from mlshim._core import credentials
-from mlshim._logs import background, verdicts
+from mlshim._logs import feedback, verdicts
 from mlshim._logs.target import Target, endpoint
 from mlshim._logs.verdicts import Caller, Failure
 
-# The last five are what the first request would otherwise import, at a time when a fork does not wait.
+# From the third on, they are what the first request and the first saved log would otherwise import.
 _MODULES = (
     "google.auth.transport.requests",
     "google.cloud.logging_v2",
@@ -19,7 +23,23 @@ _MODULES = (
     "google.oauth2.service_account",
     "encodings.idna",
     "netrc",
+    "six",
+    "google_crc32c",
+    "mlshim._storage.own",
+    "mlshim._storage.gcs",
 )
+
+
+@functools.cache
+def load() -> None:
+    """Import what delivery needs. Call this before a thread or a clock starts.
+
+    An import on a thread beside the trainer's can hand either a half-made module, or hang a child that is forked.
+    """
+    with feedback.delivering():
+        for name in _MODULES:
+            with contextlib.suppress(Exception):  # Its first use fails again, and that becomes the verdict.
+                importlib.import_module(name)
 
 
 class Transport:
@@ -42,8 +62,9 @@ class Transport:
         """Store the entries in `lines`, or say why not."""
         if isinstance(self._endpoint, ValueError):
             return verdicts.bad_endpoint(self._endpoint, self.caller)
-        deadline = background.clock() + seconds
-        with background.delivering():
+        load()  # For a worker that has taken over from a process that is gone.
+        deadline = time.monotonic() + seconds
+        with feedback.delivering():
             try:
                 if self._api is None:
                     self._connect(seconds)
@@ -56,14 +77,13 @@ class Transport:
                     path="/entries:write",
                     data=b'%s,"entries":[%s]}' % (head, lines[:-1].replace(b"\n", b",")),
                     content_type="application/json",
-                    timeout=max(1.0, deadline - background.clock()),
+                    timeout=max(1.0, deadline - time.monotonic()),
                 )
             except Exception as exc:
                 return verdicts.diagnose(exc, self.caller)
         return None
 
     def _connect(self, seconds: float) -> None:
-        background.load(*_MODULES)
         from google.cloud.logging_v2 import Client
 
         if self._given is None:

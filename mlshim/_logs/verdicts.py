@@ -55,11 +55,6 @@ def no_project(caller: Caller) -> Failure:
     return Failure(_failed(caller, cause, "gcloud config set project PROJECT_ID, or set CLOUD_ML_PROJECT_ID"))
 
 
-def still_loading() -> Finding:
-    detail = "no verdict: loading Google's libraries took most of the time allowed"
-    return Finding(CHECK, "fail", detail, "try again when the machine is less busy")
-
-
 def no_network(caller: Caller, why: str) -> Failure:
     if caller.endpoint:
         fix = f"start the service that {_ENDPOINT} names, or unset that variable"

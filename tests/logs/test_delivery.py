@@ -134,12 +134,10 @@ def test_a_child_that_outlives_its_parent_takes_over(start_job, cloud):
     job.proceed()
 
 
-def test_a_child_forked_during_the_background_import_can_use_googles_libraries(run_job, cloud):
+def test_a_child_forked_during_the_first_request_can_use_googles_libraries(run_job, cloud):
     source = """
-        import logging, os, signal, sys, time, mlshim
+        import logging, os, signal, sys, mlshim
         mlshim.setup_logging()
-        while "google.auth" not in sys.modules:
-            time.sleep(0.001)
         if (pid := os.fork()) == 0:
             signal.alarm(60)
             from google.cloud.logging_v2 import Client
@@ -239,53 +237,3 @@ def test_mlshim_run_delivers_the_journal_of_a_trainer_that_crashed(cloud, tmp_pa
     subprocess.run(command, cwd=tmp_path, env=inherited | JOB | {"TMPDIR": str(scratch)}, timeout=120)
     assert numbered(messages(cloud)) == each_once(500)
     assert list(scratch.iterdir()) == []
-
-
-def test_the_trainer_may_import_part_of_a_package_that_the_shipper_is_in_the_middle_of(run_job, cloud):
-    source = """
-        import logging, sys, threading, time, mlshim
-        reached = threading.Event()
-
-        def pause(event, args):
-            if event == "import" and args[0] == "urllib3" and not reached.is_set():
-                reached.set()
-                time.sleep(0.5)  # Holds `requests` half imported while the trainer asks for one of its modules.
-
-        sys.addaudithook(pause)
-        mlshim.setup_logging()
-        reached.wait()
-        from requests.adapters import HTTPAdapter
-        logging.info("record 0")
-    """
-    assert run_job(source).stderr == ""
-    assert messages(cloud) == ["record 0"]
-
-
-def test_a_finder_may_import_what_the_shipper_is_in_the_middle_of(run_job, cloud):
-    """setuptools has such a finder for `distutils`, which TensorFlow 2.17 imports."""
-    source = """
-        import logging, signal, sys, threading, mlshim
-        reached, finding = threading.Event(), threading.Event()
-
-        def pause(event, args):
-            if event == "import" and args[0] == "urllib3" and not reached.is_set():
-                reached.set()
-                finding.wait()
-
-        class Finder:
-            def find_spec(self, name, path, target=None):
-                if name == "colorsys":
-                    finding.set()
-                    import requests
-
-        signal.alarm(60)
-        sys.addaudithook(pause)
-        sys.meta_path.insert(0, Finder())
-        mlshim.setup_logging()
-        reached.wait()
-        sys.modules.pop("colorsys", None)
-        import colorsys
-        logging.info("record 0")
-    """
-    assert run_job(source).stderr == ""
-    assert messages(cloud) == ["record 0"]

@@ -13,15 +13,9 @@ from support.logs import CREATE, JOB, closed_port, saved, self_tests
 
 import mlshim
 from mlshim._core import credentials
-from mlshim._logs import background, selftest, transport, verdicts
+from mlshim._logs import selftest, verdicts
 
 PROJECT = JOB["CLOUD_ML_PROJECT_ID"]
-
-
-@pytest.fixture(autouse=True)
-def _libraries_loaded():
-    """On a busy machine, loading them could use up the time of whichever test comes first."""
-    background.load(*transport._MODULES)
 
 
 @pytest.fixture
@@ -130,23 +124,21 @@ def test_a_call_that_obeys_no_timeout_still_gets_a_verdict(cloud, in_job, monkey
     assert not finding and "no answer in time" in finding.detail
 
 
-def test_slow_imports_are_not_blamed_on_the_network(run_job):
+def test_its_clock_starts_after_the_imports(run_job):
     done = run_job(
         """
-        import sys, threading, mlshim
-        from mlshim._logs import selftest
+        import sys, time, mlshim
+        clock = time.monotonic
         class Slow:
-            def create_module(self, spec): pass
-            def exec_module(self, module): threading.Event().wait()
             def find_spec(self, name, path, target=None):
-                return type(sys.__spec__)(name, self) if name == "google.auth" else None
+                if name == "google.cloud.logging_v2":
+                    time.monotonic = lambda: clock() + 3600
         sys.meta_path.insert(0, Slow())
-        selftest._SECONDS = 2
-        print(mlshim.check_logging())
+        finding = mlshim.check_logging()
+        print(finding.status, time.monotonic is not clock)
         """
     )
-    assert done.stdout.startswith("FAIL") and "loading Google's libraries" in done.stdout
-    assert "network" not in done.stdout
+    assert done.stdout == "ok True\n"
 
 
 def test_it_tests_as_an_assumed_identity(cloud, in_job):

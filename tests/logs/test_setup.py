@@ -4,7 +4,7 @@ import re
 import signal
 
 import pytest
-from support.logs import messages, printed, stored
+from support.logs import CREATE, messages, printed, saved_messages, stored
 
 import mlshim
 
@@ -122,21 +122,24 @@ def test_to_cloud_works_from_a_laptop_and_keeps_the_console(run_python, cloud):
     assert messages(cloud) == ["hello"] and done.stderr.count("hello") == 1
 
 
-def test_googles_libraries_are_never_imported_on_the_trainers_thread(run_job, cloud):
-    run_job("""
-        import logging, sys, threading
-        importers = set()
+@pytest.mark.parametrize("refused", [False, True])
+def test_no_thread_of_ours_imports_a_package_beside_the_trainer(run_job, cloud, refused):
+    if refused:
+        cloud.deny(CREATE)
+    done = run_job("""
+        import atexit, logging, sys, threading
+        late = []
         def note(event, args):
-            if event == "import" and args[0].startswith(("google.", "requests")):
-                importers.add(threading.current_thread().name)
+            if event == "import" and threading.current_thread() is not threading.main_thread():
+                late.append(args[0])
         sys.addaudithook(note)
+        atexit.register(lambda: print("imported:", [name for name in late if name in sys.modules]))
         import mlshim
         mlshim.setup_logging()
         logging.info("hello")
-        logging.shutdown()
-        assert importers and "MainThread" not in importers, importers
     """)
-    assert messages(cloud) == ["hello"]
+    assert done.stdout.endswith("imported: []\n")
+    assert "hello" in (saved_messages if refused else messages)(cloud)
 
 
 def test_undo_restores_everything(run_job, cloud):

@@ -60,11 +60,6 @@ def test_a_real_failure_gets_its_fix(output_of, source, args, name, words):
     assert finding.check == name and words in f"{finding.detail} {finding.fix}"
 
 
-def test_a_sibling_is_recognised_while_the_log_shipper_has_imports_wrapped(output_of):
-    output = output_of("from mlshim._logs import import_locks\nwith import_locks.guarded():\n    import model")
-    assert "in find_and_load" in output and "`from trainer import model`" in diagnose(output)[0].fix
-
-
 def test_a_wrong_way_of_starting_gets_its_fix(output_of):
     assert diagnose(output_of("from . import model", command=["trainer/task.py"]))[0].check == "relative-import"
     assert "trainer.tsak" in diagnose(output_of("", command=["-m", "trainer.tsak"]))[0].detail

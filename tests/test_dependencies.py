@@ -1,0 +1,159 @@
+"""What mlshim takes from other packages: those that it imports, and private names, which no version promises."""
+
+import argparse
+import ast
+import functools
+import importlib.util
+import inspect
+import logging
+import pkgutil
+import threading
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import mlshim
+
+PACKAGE = Path(mlshim.__file__).parent
+
+
+@functools.cache
+def nodes():
+    return {
+        str(path.relative_to(PACKAGE)): list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        for path in sorted(PACKAGE.rglob("*.py"))
+    }
+
+
+def with_all_they_bring(names):
+    found, waiting = {}, list(names)
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in found:
+            found[name] = metadata.distribution(name)
+            needs = map(Requirement, found[name].requires or ())
+            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    return found
+
+
+def test_no_package_is_imported_only_because_another_brings_it():
+    tomllib = pytest.importorskip("tomllib")
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    needs = [*project["dependencies"], *project["optional-dependencies"]["testing"]]
+    declared = {canonicalize_name(Requirement(need).name) for need in needs}
+    owners = {
+        ".".join(file.with_suffix("").parts).removesuffix(".__init__"): name
+        for name, distribution in with_all_they_bring(declared).items()
+        for file in distribution.files or ()
+        if file.suffix == ".py"
+    }
+    everywhere = [node for each in nodes().values() for node in each]
+    imported = {node.module for node in everywhere if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in everywhere if isinstance(node, ast.Import) for alias in node.names}
+    used = {owners[module] for module in imported if module in owners}
+    assert {"requests", "google-auth"} <= used <= declared
+
+
+def named(module, attribute=""):
+    pytest.importorskip(module)
+    return pkgutil.resolve_name(f"{module}:{attribute}")
+
+
+def parser():
+    return argparse.ArgumentParser()
+
+
+def storage_client():
+    from google.cloud.storage import Client
+
+    return Client.create_anonymous_client()
+
+
+def session():
+    from google.auth.credentials import AnonymousCredentials
+    from google.auth.transport.requests import AuthorizedSession
+
+    return AuthorizedSession(AnonymousCredentials())
+
+
+def absl_action():
+    named("absl.logging")  # It defines flags.
+    return named("absl.flags.argparse_flags").ArgumentParser()._option_string_actions["--verbosity"]
+
+
+# What makes the object that has them, and the names. The tables of `install()` are checked below.
+PRIVATE = {
+    "argparse": (
+        lambda: argparse,
+        "_HelpAction _StoreConstAction _SubParsersAction _UNRECOGNIZED_ARGS_ATTR _VersionAction",
+    ),
+    "a parser": (
+        parser,
+        "_actions _check_value _get_nargs_pattern _get_option_tuples _get_value _get_values _registry_get "
+        "_has_negative_number_optionals _mutually_exclusive_groups _negative_number_matcher _parse_known_args "
+        "_read_args_from_files _option_string_actions",
+    ),
+    "a parser's group": (lambda: parser().add_mutually_exclusive_group(), "_group_actions"),
+    "subparsers": (lambda: parser().add_subparsers(), "_name_parser_map"),
+    "absl's action": (absl_action, "_flag_instance"),
+    "click's option": (lambda: named("click").Option(["--name"]), "_flag_needs_value"),
+    "logging's lock": (lambda: logging._lock, "_is_owned"),
+    "a formatter": (logging.Formatter, "_fmt"),
+    "a logger": (logging.getLogger, "_log"),
+    "a thread": (threading.Thread, "_target"),
+    "threading": (lambda: threading, "_register_atexit"),
+    "runpy": (lambda: named("runpy"), "_run_module_as_main"),
+    "subprocess": (lambda: named("subprocess"), "_args_from_interpreter_flags"),
+    "the fork server": (lambda: named("multiprocessing.forkserver").ForkServer(), "_preload_modules"),
+    "numpy": (lambda: named("numpy.lib._datasource"), "_file_openers"),
+    "google-cloud-storage": (storage_client, "_connection"),
+    "google-auth": (session, "_auth_request"),
+}
+
+
+def users(name):
+    """The modules that take this attribute of something else than `self`. The observer cannot import mlshim."""
+    return {
+        module
+        for module, found in nodes().items()
+        for node in found
+        if (isinstance(node, ast.Attribute) and node.attr == name and ast.unparse(node.value) != "self")
+        or (isinstance(node, ast.Call) and any(getattr(each, "value", None) == name for each in node.args))
+    } - {"_rehearsal/observer.py"}
+
+
+@pytest.mark.parametrize("owner", PRIVATE)
+def test_a_private_name_is_still_there_and_only_one_module_knows_it(owner):
+    make, names = PRIVATE[owner]
+    thing = make()
+    for name in names.split():
+        assert hasattr(thing, name), name
+        assert len(users(name)) <= 1, name
+
+
+def test_googles_clients_still_take_our_session():
+    assert "_http" in inspect.signature(named("google.cloud.storage", "Client")).parameters
+    assert {"_http", "_use_grpc"} <= inspect.signature(named("google.cloud.logging_v2", "Client")).parameters.keys()
+
+
+def test_a_storage_client_that_keeps_buckets_metadata_keeps_it_where_we_switch_it_off():
+    caches = [name for name, value in vars(storage_client()).items() if "cache" in type(value).__name__.lower()]
+    assert caches in ([], ["_bucket_metadata_cache"])
+
+
+HEAVY = ("tensorflow", "keras", "torch", "jax", "flax", "orbax", "transformers", "lightning", "accelerate")
+
+
+@pytest.mark.parametrize("heavy", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_private_name_in_the_tables_of_install_is_still_there(heavy):
+    from mlshim._install.install import ROWS
+
+    rows = [row for part in ROWS.values() for row in part if getattr(row, "optional", True) is False]
+    names = [(row.module, row.attribute) for row in rows if "._" in f".{row.module}.{row.attribute}"]
+    assert ("absl.flags._flagvalues", "FlagValues.__call__") in names
+    for module, attribute in names:
+        library = module.partition(".")[0]
+        if (library in HEAVY) == heavy and importlib.util.find_spec(library):
+            pkgutil.resolve_name(f"{module}:{attribute}")
