@@ -24,6 +24,7 @@ from mlshim._reports.verdict import Verdict, as_json, of_file, of_job_dir, of_lo
 _DESCRIPTION = """\
 Say why a job ended, and what to do about it. WHAT is one of:
 
+  a job's name      projects/PROJECT/locations/REGION/customJobs/ID, or a tuning job's or a pipeline's
   a job dir         every task's and rank's reports are read, and the first cause is on top
   a log file        plain text, `gcloud logging read`'s JSON or YAML, or the console's JSON or CSV; - for stdin
   an error message  the service's "The replica master 0 exited with..." text
@@ -42,10 +43,19 @@ def main(argv: list[str]) -> int:
     what = words[0] if len(words) == 1 and _exists(words[0]) else log_files.plain(" ".join(words)).strip()
     if not what:
         raise UserError("give an exit status, the service's error message, a log or a job dir: `mlshim explain 250`")
-    verdict, if_nothing = _judge(what)
+    job, ending = None, ""
+    if re.fullmatch(r"projects/[^/\s]+/locations/\S+", what) and not os.path.exists(what):
+        from mlshim._cli import jobs
+
+        (job, verdict, ending), if_nothing = jobs.explain(what, follows=options.follow), ""
+    elif options.follow:
+        raise UserError("--follow needs a job's name", "write projects/PROJECT/locations/REGION/customJobs/ID")
+    else:
+        verdict, if_nothing = _judge(what)
     if options.json:
-        print(as_json(verdict), end="")
-    elif text := verdict_text(verdict, colour=use_colour()) or redact(printable(if_nothing)):
+        print(jobs.as_json(job, verdict) if job else as_json(verdict), end="")
+    elif text := verdict_text(verdict, colour=use_colour()) or redact(printable(if_nothing)) or ending:
+        text += f"\n\n{ending}" if ending and text != ending else ""
         print(text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding))
     else:
         raise UserError(
@@ -60,12 +70,14 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         _DESCRIPTION,
         usage="mlshim explain [-h] [OPTIONS] WHAT",
         examples=[
+            "mlshim explain projects/my-project/locations/us-central1/customJobs/123 --follow",
             "mlshim explain gs://my-bucket/job",
             "mlshim explain downloaded-logs.csv --json",
             'mlshim explain "The replica master 0 exited with a non-zero status of 245."',
             "mlshim explain 250",
         ],
     )
+    parser.add_argument("--follow", action="store_true", help="first show a job's log, until the job has ended")
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     # A message pasted without quotes arrives as many words, and some may look like options.
     options, words = parser.parse_known_args([f"\0{word}" if re.fullmatch(r"-\w\w+", word) else word for word in argv])

@@ -22,10 +22,11 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 COMMANDS = {
+    "submit": "run the trainer in this folder on Vertex AI, follow its log and give the verdict",
     "run": "run a trainer or its launcher under a parent that reports crashes and hangs",
     "rehearse": "try a submit command on this machine, as the service would run it",
     "doctor": "check versions, credentials, the bucket, logging and the GPU",
-    "explain": "say what an exit status, an error line or a job dir means",
+    "explain": "say why a job ended, from its name, job dir, log, error line or exit status",
 }
 
 
@@ -67,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="mlshim",
         usage="mlshim [-h] [--version] COMMAND ...",
-        description=f"Run a laptop trainer on ML Engine, AI Platform or Vertex AI.\n\ncommands:\n{commands}",
+        description=f"Run a laptop trainer on Vertex AI.\n\ncommands:\n{commands}",
         epilog="`mlshim COMMAND --help` says more. `python -m mlshim` is the same as `mlshim`.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

@@ -145,8 +145,19 @@ def _look() -> None:
     if variables != _variables or sys.argv != _words:
         raw, words = dict(variables), list(sys.argv)
         changed = {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items() - _variables.items()}
-        learn([str(word) for word in words] if words != _words else (), changed)
+        # A job's variables that came from Secret Manager, whatever their names.
+        fetched = (changed.get(name) for name in changed.get("_MLSHIM_HIDDEN", "").split(","))
+        remember(spelling for value in fetched if value for spelling in _spellings(value))
+        learn(_without_secrets_names([str(word) for word in words]) if words != _words else (), changed)
         _variables, _words = raw, words
+
+
+def _without_secrets_names(words: list[str]) -> list[str]:
+    """What follows `mlshim submit --secret` is a name such as `wandb`, which must not vanish from the job's log."""
+    if "submit" not in words[1:2]:
+        return words
+    pairs = itertools.pairwise(["", *words])
+    return [word for before, word in pairs if "--secret" not in (before, word.partition("=")[0])]
 
 
 def _spellings(value: str) -> set[str]:

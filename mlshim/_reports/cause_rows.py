@@ -650,6 +650,12 @@ _SERVICE = (
         "Build the image with `--platform linux/amd64`, and begin each script with a #! line.",
     ),
     Cause(
+        "not-started",
+        (r"mlshim: the job could not start: (?P<why>.{1,2000})\nFix: (?P<fix>.{1,500})",),
+        "{why}",
+        "{fix}",
+    ),
+    Cause(
         "start-error",
         (r"Termination reason: (?:StartError|ContainerCannotRun)", r"executable file not found in \$PATH"),
         statuses.NOT_STARTED,

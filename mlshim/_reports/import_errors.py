@@ -27,6 +27,11 @@ _DISTRIBUTIONS = {
 }
 
 
+def distribution_of(module: str) -> str:
+    """The name to install, as far as it is known."""
+    return _DISTRIBUTIONS.get(module, module)
+
+
 def explain_missing(module: str, before: str) -> tuple[str, str]:
     """The cause and the fix for "No module named `module`", given the traceback that led up to it."""
     file, source = _importer(module, before.rpartition("Traceback (most recent call last):")[2])
@@ -58,7 +63,7 @@ def explain_missing(module: str, before: str) -> tuple[str, str]:
         own = "If it is your own code, move it into the package."
     return (
         f"{module} is not installed where the job runs",
-        f"Add {name or module!r} to `install_requires` in setup.py. {own}",
+        f"Add {name or module!r} to `install_requires` in setup.py, or to requirements.txt. {own}",
     )
 
 

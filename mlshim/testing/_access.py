@@ -20,6 +20,7 @@ PERMISSIONS = (
     *(f"storage.folders.{verb}" for verb in ("get", "list", "create", "rename", "delete")),
     *(f"logging.logEntries.{verb}" for verb in ("create", "list")),
     *(f"iam.serviceAccounts.{verb}" for verb in ("getAccessToken", "actAs")),
+    "secretmanager.versions.access",
     *(
         f"aiplatform.{kind}.{verb}"
         for kind in ("customJobs", "hyperparameterTuningJobs", "trainingPipelines")

@@ -23,6 +23,7 @@ from mlshim.testing._listing import Paging
 from mlshim.testing._messages import Json, Refusal
 from mlshim.testing._model import Bucket, Draft, check_object_name, writable_fields
 from mlshim.testing._objects_api import Objects
+from mlshim.testing._secrets_api import Secrets
 from mlshim.testing._server import Server
 from mlshim.testing._store import Store, usual_md5
 from mlshim.testing._training_api import Training, TrainingJob
@@ -46,6 +47,7 @@ class LocalCloud:
         self._access = _access.Access()
         self._logging = _logging_api.Logging(self._access, self._paging)
         self._training = Training(self._access, self._logging, self._paging)
+        self._secrets = Secrets(self._access)
         self._started: tuple[Server, Store, Path] | None = None
         self._cleanup: contextlib.ExitStack | None = None
         self._pid: int | None = None
@@ -59,7 +61,7 @@ class LocalCloud:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             store = Store(cleanup.enter_context(contextlib.closing(Disk(self._root))) if self._root else None)
             objects = Objects(store, self._access, self._paging)
-            services = (self._logging, self._training, self._access)
+            services = (self._logging, self._training, self._secrets, self._access)
             buckets = (Folders(store, self._access, self._paging), Buckets(store, self._access))
             apis = (objects, Uploads(objects), *services, *buckets, Xml(objects))
             server = Server([api.route for api in apis])
@@ -226,6 +228,10 @@ class LocalCloud:
     def delete(self, url: str) -> None:
         with _builtin_errors(url), self._store.lock:
             self._store.remove(self._store.find(*_split(url)))
+
+    def put_secret(self, name: str, value: bytes | str) -> None:
+        """Add a version to a secret of Secret Manager's."""
+        self._secrets.versions.setdefault(name, []).append(value.encode() if isinstance(value, str) else value)
 
     def deny(self, *permissions: str, bucket: str | None = None, account: str | None = None, prefix: str = "") -> None:
         """Take IAM permissions away: everywhere and from everyone, unless a bucket, account or prefix is named."""

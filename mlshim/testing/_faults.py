@@ -14,7 +14,7 @@ OPS = (
     *("stat", "read", "list", "write", "upload_start", "upload_chunk", "upload_status", "upload_cancel"),
     *("compose", "copy", "move", "update", "delete", "bucket", "token", "log", "log_list"),
     *("folder_get", "folder_list", "folder_create", "folder_rename", "folder_delete"),
-    *("job_create", "job_get", "job_list", "job_cancel", "other"),
+    *("job_create", "job_get", "job_list", "job_cancel", "secret", "other"),
 )
 KINDS = ("cut", "stall", "lost_reply", "flip")
 _CLIENTS = ("python", "tensorflow")

@@ -13,7 +13,9 @@ from mlshim.testing._access import ACCOUNT, PROJECT
 if TYPE_CHECKING:
     import trustme
 
-GOOGLE_HOST = re.compile(r"(storage|www|oauth2|logging|iamcredentials|[a-z0-9-]+-aiplatform)\.googleapis\.com")
+GOOGLE_HOST = re.compile(
+    r"(storage|www|oauth2|logging|iamcredentials|secretmanager|[a-z0-9-]+-aiplatform)\.googleapis\.com"
+)
 
 
 @functools.cache

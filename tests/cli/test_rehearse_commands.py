@@ -319,14 +319,13 @@ def documented_commands(page):
 @pytest.mark.parametrize("page", ["submitting.md", "rehearse.md"])
 def test_the_manuals_commands_are_read_without_a_warning(page):
     jobs = [read(command) for command in documented_commands(page)]
-    assert {job.service for job in jobs} == {"ai-platform", "vertex"}
     assert {job.primary.trainer.entry for job in jobs} == {("-m", "trainer.task")}
 
 
-def test_the_manual_sends_mlshims_wheel_first_and_starts_through_run_on_both_services():
+def test_the_manual_sends_mlshims_wheel_first_and_starts_through_run():
     jobs = [read(command) for command in documented_commands("submitting.md")]
     assert all(re.search(r"mlshim-[\d.]+-py3-none-any.whl$", job.primary.packages[0]) for job in jobs)
-    assert {job.service for job in jobs if job.primary.trainer.through_mlshim_run} == {"ai-platform", "vertex"}
+    assert {job.service for job in jobs if job.primary.trainer.through_mlshim_run} == {"vertex"}
 
 
 def test_the_manual_lists_every_flag_that_is_understood():

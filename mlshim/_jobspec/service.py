@@ -1,0 +1,235 @@
+"""Vertex AI's training API and a job's log, over REST."""
+
+from __future__ import annotations
+
+import re
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from mlshim._core import credentials, identity, settings
+from mlshim._core.errors import UserError
+from mlshim._jobspec.spec import JobSpec
+from mlshim._reports import causes
+
+Json = dict[str, Any]
+
+# Strict, since the region becomes part of the host that is sent a token.
+NAME = re.compile(
+    r"projects/(?P<project>[a-z0-9][a-z0-9.:-]{0,99})/locations/(?P<region>[a-z]{2,20}-[a-z]{2,20}[0-9]{1,2})/"
+    r"(?P<kind>customJobs|hyperparameterTuningJobs|trainingPipelines)/(?P<id>[0-9]{1,20})"
+)
+_LABEL = "mlshim-submission"
+_ENDINGS = ("SUCCEEDED", "PARTIALLY_SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
+_SILENCE_SECONDS = 60.0
+_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)
+"""Between the tries of a request that reads, and between the looks for a job whose creation had no answer."""
+_SENDINGS = 3
+# What any of Google's services may say, and the fix.
+_GENERAL_FIXES = (
+    (r"has not been used in project", "Enable that API with `gcloud services enable`, or at the address given."),
+    (r"requires billing", "Link the project to a billing account, with `gcloud billing projects link`."),
+    (r"insufficient authentication scopes", "Use credentials with the cloud-platform scope; no role helps."),
+    (r"organization's policy", "Ask the owner of the VPC Service Controls perimeter to let you in."),
+    (r"authentication credential", f"Log in again: {credentials.FIX}."),
+)
+_ROLES = {"aiplatform": "roles/aiplatform.user", "logging": "roles/logging.viewer"}
+
+
+class Unanswered(UserError):
+    """The request may or may not have been carried out."""
+
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        super().__init__(cause, "check the network and try again")
+        self.status = status
+
+
+class Refused(UserError):
+    """The request was not carried out."""
+
+    def __init__(self, status: int, message: str, account: str | None) -> None:
+        self.status = status
+        self.general_fix = next((fix for pattern, fix in _GENERAL_FIXES if re.search(pattern, message)), None)
+        fix = self.general_fix or next((known.fix for known in causes.diagnose(message)), None)
+        if not fix and (denied := re.search(rf"Permission '({'|'.join(_ROLES)})\.", message)):
+            fix = f"Check the project's name, and give {account or 'your account'} {_ROLES[denied[1]]} on it."
+        super().__init__(message, fix)
+
+
+@dataclass(frozen=True)
+class RemoteJob:
+    """A job as the service last described it, however it was submitted."""
+
+    name: str
+    fields: Mapping[str, Any]
+
+    def part(self, key: str) -> str:
+        """The project, region, kind or id."""
+        return _parts(self.name)[key]
+
+    @property
+    def state(self) -> str:
+        return str(self.fields.get("state", "")).rpartition("_STATE_")[2] or "UNKNOWN"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDINGS or "endTime" in self.fields
+
+    @property
+    def error(self) -> str:
+        return str(self.fields.get("error", {}).get("message", ""))
+
+    @property
+    def log_id(self) -> str | None:
+        """A pipeline logs under the custom job that backs it, once there is one."""
+        if self.part("kind") != "trainingPipelines":
+            return self.part("id")
+        metadata = self.fields.get("trainingTaskMetadata") or {}
+        backing = NAME.fullmatch(
+            metadata.get("backingCustomJob") or metadata.get("backingHyperparameterTuningJob") or ""
+        )
+        return backing["id"] if backing else None
+
+    @property
+    def job_dir(self) -> str | None:
+        """As mlshim finds it in the job: a `--job-dir` among the first pool's words, or the base output directory."""
+        spec = _first(self.fields, "jobSpec", "trialJobSpec", "trainingTaskInputs") or {}
+        pool = (_first(spec, "workerPoolSpecs", "worker_pool_specs") or [{}])[0]
+        code = _first(pool, "containerSpec", "container_spec", "pythonPackageSpec", "python_package_spec") or {}
+        flags = (identity.flag_value("job-dir", code.get(key, ())) for key in ("args", "command"))
+        flag = next(filter(None, flags), None)
+        base = _first(spec, "baseOutputDirectory", "base_output_directory") or {}
+        found = re.sub("^/gcs/", "gs://", flag or _first(base, "outputUriPrefix", "output_uri_prefix") or "")
+        return found.rstrip("/") if found.startswith("gs://") else None
+
+    def time(self, key: str) -> float | None:
+        return seconds(self.fields[key]) if key in self.fields else None
+
+
+def seconds(timestamp: str) -> float:
+    """Of a time as Google writes it. Python 3.10 reads neither its Z nor its nanoseconds."""
+    whole, fraction = timestamp[:19], timestamp[19:].rstrip("Z")
+    return datetime.fromisoformat(f"{whole}+00:00").timestamp() + float(f"0{fraction}")
+
+
+def _first(fields: Mapping[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def _parts(name: str) -> re.Match[str]:
+    if not (found := NAME.fullmatch(name)):
+        raise UserError(f"{name[:200]!r} is not a job's name", "write projects/PROJECT/locations/REGION/customJobs/ID")
+    return found
+
+
+def _url(region: str, path: str) -> str:
+    return f"https://{region}-aiplatform.googleapis.com/v1/{path}"
+
+
+class Service:
+    """Every failure is a UserError."""
+
+    def __init__(self) -> None:
+        try:
+            found = credentials.lookup()
+        except credentials.NoCredentials as error:
+            raise UserError(str(error), credentials.FIX) from None
+        self.project, self._identity = found.project, found
+        self._session = credentials.session(found.credentials, _SILENCE_SECONDS)
+
+    def _send(self, method: str, url: str, **options: Any) -> Json:
+        from google.auth.exceptions import RefreshError, TransportError
+
+        host = url.split("/")[2]
+        try:
+            reply = self._session.request(method, url, **options)
+        except RefreshError as error:
+            raise Refused(401, f"your authentication credentials were refused ({error.args[0]})", None) from None
+        except (OSError, TransportError) as error:
+            raise Unanswered(f"{host} gave no answer ({type(error).__name__})") from None
+        try:
+            body = reply.json()
+        except ValueError:
+            body = None
+        if reply.ok and isinstance(body, dict):
+            return body
+        said = body.get("error") if isinstance(body, dict) else None
+        message = str(said.get("message")) if isinstance(said, dict) else f"{host} answered {reply.status_code}"
+        if reply.ok or reply.status_code >= 500 or reply.status_code in (408, 499):
+            raise Unanswered(message, reply.status_code)
+        raise Refused(reply.status_code, message, self._identity.account)
+
+    def read(self, method: str, url: str, **options: Any) -> Json:
+        """A request that changes nothing, and so can be repeated."""
+        for pause in _PAUSES:
+            try:
+                return self._send(method, url, **options)
+            except (Unanswered, Refused) as failure:
+                if isinstance(failure, Refused) and failure.status != 429:
+                    raise
+            time.sleep(pause)
+        return self._send(method, url, **options)
+
+    def create(self, spec: JobSpec) -> RemoteJob:
+        """The API takes no request id, so a label lets us find a job whose creation went unanswered."""
+        mark, body = uuid.uuid4().hex, spec.as_body()
+        body["labels"] = {**body.get("labels", {}), _LABEL: mark}
+        url = _url(str(spec.region), f"projects/{spec.project}/locations/{spec.region}/customJobs")
+        look = f"gcloud ai custom-jobs list --project={spec.project} --region={spec.region}"
+        advice = f"Before you submit again, see whether it is there: {look} --filter=labels.{_LABEL}={mark}"
+        try:
+            for _ in range(_SENDINGS):
+                try:
+                    made: Json | None = self._send("POST", url, json=body)
+                except Unanswered as failure:
+                    made, last = self._labelled(url, mark), failure
+                if made:
+                    return RemoteJob(made["name"], made)
+                if last.status != 503:  # Only that says that the request is over. Any other may still be under way.
+                    break
+        except Unanswered as failure:
+            last = failure
+        except KeyboardInterrupt:
+            last = Unanswered("it was interrupted")
+        raise UserError(f"the job may not have been made: {last.cause}", advice)
+
+    def _labelled(self, url: str, mark: str) -> Json | None:
+        for pause in _PAUSES:
+            time.sleep(pause)
+            try:
+                listed = self.read("GET", url, params={"filter": f'labels.{_LABEL}="{mark}"'})
+            except Refused as refusal:
+                raise Unanswered(f"its creation had no answer, and looking for it failed ({refusal.cause})") from None
+            for job in listed.get("customJobs", ()):
+                if job.get("labels", {}).get(_LABEL) == mark:
+                    return dict(job)
+        return None
+
+    def get(self, name: str) -> RemoteJob:
+        return RemoteJob(name, self.read("GET", _url(_parts(name)["region"], name)))
+
+    def entries(self, job: RemoteJob, *, received_from: float = 0, newest_first: bool = False) -> Iterator[Json]:
+        """The job's log. `received_from` goes by when an entry arrived, which may be long after its timestamp."""
+        if not job.log_id:
+            return
+        terms = ['resource.type="ml_job"', f'resource.labels.job_id="{job.log_id}"']
+        # A bound on the timestamp spares the service a search of the whole project's past.
+        for field, start in (("timestamp", (job.time("createTime") or 60) - 60), ("receiveTimestamp", received_from)):
+            if start > 0:
+                terms.append(f'{field}>="{time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(start))}"')
+        query = {
+            "resourceNames": [f"projects/{job.part('project')}"],
+            "filter": " AND ".join(terms),
+            "orderBy": "timestamp desc" if newest_first else "timestamp asc",
+            "pageSize": 1000,
+        }
+        url = f"{settings.logging_endpoint() or 'https://logging.googleapis.com'}/v2/entries:list"
+        while True:
+            page = self.read("POST", url, json=query)
+            yield from page.get("entries", ())
+            if not page.get("nextPageToken"):
+                return
+            query["pageToken"] = page["nextPageToken"]

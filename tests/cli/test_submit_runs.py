@@ -1,0 +1,108 @@
+"""Submitted jobs, run by a stand-in for the service's machines. The image is this Python's environment."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from local_service import serving
+from support import wheels
+
+JOB = ("--region", "us-central1", "--job-dir", "gs://b/job", "--image", "own")
+WORDS = ["--n", "", "a b,c", "--", "é\n'\"", "$(HOME) $$ ${local_rank}", "--help"]
+SUBMIT = (
+    "from mlshim._cli import jobs, main; jobs._LAST_ENTRIES_SECONDS = 0; jobs._LONGEST_PAUSE = 0.3; exit(main.main())"
+)
+
+
+@pytest.fixture
+def start(local_cloud, tmp_path):
+    local_cloud.create_bucket("b")
+    (folder := tmp_path / "app").mkdir()
+
+    def run(files, *words):
+        for name, text in files.items():
+            (folder / name).write_text(textwrap.dedent(text), encoding="utf-8")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", SUBMIT, "submit", *JOB, *words], cwd=folder, **pipes)
+
+    return run
+
+
+@pytest.fixture
+def submit(start, local_cloud, tmp_path):
+    def run(files, *words):
+        index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path / "index"), "PIP_CONFIG_FILE": os.devnull}
+        with serving(local_cloud, **index), start(files, *words) as process:
+            out, err = process.communicate(timeout=240)
+        return subprocess.CompletedProcess(words, process.returncode, out, err)
+
+    return run
+
+
+def test_ctrl_c_detaches_and_says_how_to_follow_or_cancel(start, local_cloud):
+    with start({"train.py": ""}, "train.py") as process:
+        name = process.stdout.readline().strip()
+        next(line for line in process.stderr if "is PENDING" in line)
+        process.send_signal(signal.SIGINT)
+        err = process.stderr.read()
+    assert process.returncode == 130 and [job.state for job in local_cloud.jobs] == ["PENDING"]
+    assert f"mlshim explain {name} --follow" in err and f"gcloud ai custom-jobs cancel {name}" in err
+
+
+@pytest.mark.slow
+def test_the_trainer_gets_its_words_variables_secrets_and_requirements_and_its_failure_is_explained(
+    submit, local_cloud, tmp_path
+):
+    wheels.tiny(tmp_path / "index", "tiny-lib", "1.5")
+    local_cloud.put_secret("phrase", "open-sesame-1234")
+    trainer = """
+        import json, os, sys
+        import sibling, tiny_lib
+        with open(os.environ["AIP_MODEL_DIR"] + "seen.json", "w") as file:
+            json.dump([sys.argv[1:], os.environ["A"], os.environ["PHRASE"], tiny_lib.__version__], file)
+        print("at work")
+        sibling.fail(os.environ["PHRASE"])
+    """
+    files = {"train.py": trainer, "sibling.py": "def fail(x):\n    raise KeyError(x)", "requirements.txt": "tiny-lib"}
+    done = submit(files, "--env", "A=$(HOME) $$", "--secret", "PHRASE=phrase", "train.py", *WORDS)
+    assert done.returncode == 1 and "[workerpool0-0] at work" in done.stderr, done.stderr
+    seen = json.loads(local_cloud.get("gs://b/job/model/seen.json"))
+    assert seen == [WORDS, "$(HOME) $$", "open-sesame-1234", "1.5"]
+    assert "KeyError" in done.stdout and 'sibling.py", line 2' in done.stdout and "ended as FAILED" in done.stdout
+    reports = [local_cloud.get(url).decode() for url in local_cloud.list("gs://b/job/mlshim/workerpool")]
+    assert reports and "open-sesame" not in "".join([done.stdout, json.dumps(local_cloud.jobs[0].body), *reports])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("files", "words", "said"),
+    [
+        ({"requirements.txt": "absent-lib"}, [], "pip could not install"),
+        ({}, ["--secret", "HF_TOKEN=absent"], "secrets/absent/versions/latest for HF_TOKEN"),
+    ],
+)
+def test_a_job_that_cannot_start_says_why(submit, files, words, said):
+    done = submit({"train.py": "", **files}, *words, "train.py")
+    assert done.returncode == 1 and said in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_pytorch_on_two_machines_forms_one_group(submit, local_cloud):
+    pytest.importorskip("torch")
+    trainer = """
+        import json, sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(total)
+        with open(f"gs://b/rank{dist.get_rank()}", "w") as file:
+            json.dump([total.item(), sys.argv[1:]], file)
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    done = submit({"train.py": trainer}, "--replicas", "2", "train.py", *WORDS)
+    assert done.returncode == 0 and "ended as SUCCEEDED" in done.stdout, done.stdout + done.stderr
+    assert [json.loads(local_cloud.get(f"gs://b/rank{rank}")) for rank in (0, 1)] == [[3, WORDS]] * 2
