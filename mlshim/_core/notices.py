@@ -39,12 +39,25 @@ def warn_once(message: str) -> None:
         warn(message)
 
 
-def say(text: str) -> None:
+def say(text: str, seconds: float | None = None) -> None:
     """Write to the process's stderr, past `sys.stderr`, which may be replaced, closed, or locked by a hung thread."""
-    data = _clean(text).encode(errors="backslashreplace")
-    with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
+    write(2, _clean(text).encode(errors="backslashreplace"), seconds)
+
+
+def write(descriptor: int, data: bytes, seconds: float | None = None) -> bool:
+    """False unless all was taken. `seconds` bounds each wait for a pipe that nobody reads."""
+    try:
+        while data and (seconds is None or _has_room(descriptor, seconds)):
+            data = data[os.write(descriptor, data) :]
+    except OSError:
+        pass
+    return not data
+
+
+def _has_room(descriptor: int, seconds: float) -> bool:
+    import select  # `import mlshim` is spared it.
+
+    return bool(select.select([], [descriptor], [], seconds)[1])
 
 
 def inform(message: str) -> None:

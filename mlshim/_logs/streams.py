@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
-import select
 import sys
 from collections.abc import Iterable, Mapping
 
-from mlshim._core.secrets import redact
+from mlshim._core import notices
 
 _ATOMIC = 4096  # A pipe keeps writes up to this size whole, whoever else writes to it.
 _PATIENCE = 1.0
@@ -38,6 +36,7 @@ def show(lines: bytes, labels: Mapping[str, str]) -> None:
 
 def echo(lines: Iterable[bytes], labels: Mapping[str, str]) -> bool:
     """Print entries from any thread. False where stdout did not take them all."""
+    # Not through sys.stdout: a daemon thread that holds its lock at shutdown makes the interpreter abort.
     waiting = b""
     for line in lines:
         try:
@@ -45,25 +44,13 @@ def echo(lines: Iterable[bytes], labels: Mapping[str, str]) -> bool:
         except (ValueError, KeyError, TypeError):  # The journal was damaged; show what is left of the line.
             text = line.rstrip(b"\n") + b"\n"
         if len(waiting) + len(text) > _ATOMIC:
-            if not _write(1, waiting):
+            if not notices.write(1, waiting, _PATIENCE):
                 return False
             waiting = b""
         waiting += text
-    return _write(1, waiting)
+    return notices.write(1, waiting, _PATIENCE)
 
 
 def complain(text: str) -> None:
     """Tell stderr, and not a logger: these are the notices that logging itself is in trouble."""
-    _write(2, f"mlshim: {redact(text)}\n".encode(errors="backslashreplace"))
-
-
-def _write(descriptor: int, data: bytes) -> bool:
-    # Not through sys.stdout: a daemon thread that holds its lock at shutdown makes the interpreter abort.
-    try:
-        while data:
-            if not select.select([], [descriptor], [], _PATIENCE)[1]:  # A pipe that nobody reads must not hang us.
-                return False
-            data = data[os.write(descriptor, data) :]
-    except OSError:
-        return False
-    return True
+    notices.say(f"mlshim: {text}\n", _PATIENCE)

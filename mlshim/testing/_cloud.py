@@ -20,7 +20,7 @@ from mlshim.testing._disk import Disk
 from mlshim.testing._faults import Fault, Kind, Record
 from mlshim.testing._folders_api import Folders
 from mlshim.testing._listing import Paging
-from mlshim.testing._messages import Json, Refusal
+from mlshim.testing._messages import Json, Missing, Refusal
 from mlshim.testing._model import Bucket, Draft, check_object_name, writable_fields
 from mlshim.testing._objects_api import Objects
 from mlshim.testing._secrets_api import Secrets
@@ -298,10 +298,10 @@ def _split(url: str) -> tuple[str, str]:
 def _builtin_errors(url: str) -> Iterator[None]:
     try:
         yield
+    except Missing as missing:
+        hint = " Make it with create_bucket()." if missing.kind == "Bucket" else ""
+        raise FileNotFoundError(errno.ENOENT, missing.message + hint, url) from None
     except Refusal as refusal:
-        if refusal.status == 404:
-            hint = " Make it with create_bucket()." if refusal.message.startswith("The specified bucket") else ""
-            raise FileNotFoundError(errno.ENOENT, refusal.message + hint, url) from None
         if refusal.status == 409:
             raise FileExistsError(errno.EEXIST, "The bucket exists already", url) from None
         raise ValueError(refusal.message) from None

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from email.message import Message
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from mlshim.testing._content import Content
 
@@ -20,6 +20,14 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, reason: str = "invalid", details: Iterable[Json] = ()) -> None:
         super().__init__(message)
         self.status, self.message, self.reason, self.details = status, message, reason, list(details)
+
+
+class Missing(Refusal):
+    """Cloud Storage's 404. `kind` is the XML API's word for what is not there."""
+
+    def __init__(self, kind: Literal["Bucket", "Key", "Upload"], message: str) -> None:
+        super().__init__(404, message, "notFound")
+        self.kind = kind
 
 
 class Body(Protocol):

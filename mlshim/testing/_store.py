@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mlshim.testing._content import Content
-from mlshim.testing._messages import Json, Refusal
+from mlshim.testing._messages import Json, Missing, Refusal
 from mlshim.testing._model import Bucket, Draft, Folder, Object, Preconditions, check_object_name, folders_above
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Store:
         try:
             return self._shelves[bucket]
         except KeyError:
-            raise Refusal(404, "The specified bucket does not exist.", "notFound") from None
+            raise Missing("Bucket", "The specified bucket does not exist.") from None
 
     def create_bucket(self, bucket: Bucket) -> None:
         with self.lock:
@@ -95,7 +95,7 @@ class Store:
             else:
                 found = shelf.live(name)
         if found is None:
-            raise Refusal(404, f"No such object: {bucket}/{name}", "notFound")
+            raise Missing("Key", f"No such object: {bucket}/{name}")
         return found
 
     def check_write(self, bucket: str, name: str, conditions: Preconditions, may_replace: Callable[[], None]) -> None:

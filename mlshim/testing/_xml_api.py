@@ -8,7 +8,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from mlshim.testing._content import Content, concatenate
-from mlshim.testing._messages import Call, Json, Refusal, Reply, Request, number
+from mlshim.testing._messages import Call, Json, Missing, Refusal, Reply, Request, number
 from mlshim.testing._model import Draft, Preconditions, check_object_name, writable_fields
 from mlshim.testing._objects_api import Objects, decode
 from mlshim.testing._uploads_api import verify
@@ -21,7 +21,6 @@ _CODES = {
     412: "PreconditionFailed",
     416: "InvalidRange",
 }
-_MISSING = {"The specified bucket": "NoSuchBucket", "No such upload": "NoSuchUpload", "No such object": "NoSuchKey"}
 
 
 @dataclass
@@ -75,7 +74,7 @@ class Xml:
         try:
             return self._uploads[bucket, name, request.query["uploadId"]]
         except KeyError:
-            raise Refusal(404, "No such upload.") from None
+            raise Missing("Upload", "No such upload.") from None
 
     def _add_part(self, request: Request, bucket: str, name: str) -> Reply:
         upload, index = self._find(request, bucket, name), number(request.query, "partNumber")
@@ -114,6 +113,5 @@ def _document(tag: str, status: int = 200, **children: str) -> Reply:
 
 
 def _error(refusal: Refusal) -> Reply:
-    missing = (code for start, code in _MISSING.items() if refusal.message.startswith(start))
-    code = next(missing, _CODES.get(refusal.status, "InternalError"))
+    code = f"NoSuch{refusal.kind}" if isinstance(refusal, Missing) else _CODES.get(refusal.status, "InternalError")
     return _document("Error", refusal.status, Code=code, Message=refusal.message)
