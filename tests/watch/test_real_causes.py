@@ -1,9 +1,11 @@
-"""The failures that PyTorch can be made to have on a CPU, each read from all that its processes printed."""
+"""The failures that can be provoked on a CPU, each read from all that its processes printed."""
 
+import http.server
 import importlib.util
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -105,11 +107,31 @@ SMALL_DISK_CASES = [
     ("shared-memory", "load(lambda: torch.ones(2**21))"),
     ("disk-full", "torch.save(torch.ones(2**21), '/dev/shm/model')"),
 ]
+LIBRARY_CASES = [
+    ("hub-access", "AutoConfig.from_pretrained('401/model')"),
+    ("hub-rate-limit", "time.sleep = lambda _: None; AutoConfig.from_pretrained('429/model')"),
+    ("hub-unreachable", "AutoConfig.from_pretrained('a/model', local_files_only=True)"),
+    ("hub-bucket-path", "AutoConfig.from_pretrained('gs://b/model')"),
+    ("hub-missing-folder", "AutoConfig.from_pretrained('/absent/b/model')"),
+    ("version-drift", "TrainingArguments('out', evaluation_strategy='epoch')"),
+    ("gpu-arch", "TrainingArguments('out', bf16=True)"),
+    ("checkpoint-cut-short", "save_file({'w': torch.ones(999)}, name); os.truncate(name, 999); load_file(name)"),
+    ("protobuf-too-old", "versions.ValidateProtobufRuntimeVersion(versions.Domain.PUBLIC, 99, 0, 0, '', 'a.proto')"),
+    (
+        "pip-install",
+        "os.execv(sys.executable, [sys.executable, *'-m pip --isolated install --no-index six==0'.split()])",
+    ),
+]
+LIBRARIES = """
+from google.protobuf import runtime_version as versions
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, TrainingArguments
+"""
 PRIVATE_MOUNTS = ("unshare", "--user", "--map-root-user", "--mount")
 
 
-def check(cases, folder, wrapper=()):
-    (folder / "driver.py").write_text(DRIVER)
+def check(cases, folder, wrapper=(), imports=""):
+    (folder / "driver.py").write_text(imports + DRIVER)
     command = [*wrapper, sys.executable, "driver.py", *(source for _, source in cases)]
     subprocess.run(command, cwd=folder, check=True, timeout=280)
     logs = [(folder / f"{number}.log").read_text() for number in range(len(cases))]
@@ -120,6 +142,33 @@ def check(cases, folder, wrapper=()):
 def test_each_real_failure_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     check(CASES, tmp_path)
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Answers with the status that stands for the repository's owner."""
+
+    def do_HEAD(self):
+        self.send_response(status := 401 if "/401/" in self.path else 429)
+        if status == 401:
+            self.send_header("X-Error-Code", "GatedRepo")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+def test_each_real_failure_of_the_libraries_around_pytorch_is_named(tmp_path, monkeypatch):
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        try:
+            check(LIBRARY_CASES, tmp_path, imports=LIBRARIES)
+        finally:
+            hub.shutdown()
 
 
 def with_a_small(folder):
