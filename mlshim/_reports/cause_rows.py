@@ -121,7 +121,11 @@ _GPU = (
     ),
     Cause(
         "device-assert",
-        (r"device-side assert triggered", r"thread: \[\d{1,5},\d{1,5},\d{1,5}\] Assertion `"),
+        (
+            r"device-side assert triggered",
+            r"thread: \[\d{1,5},\d{1,5},\d{1,5}\] Assertion `",
+            r"Assertion `srcIndex < ",
+        ),
         "a GPU kernel's assertion failed, nearly always for a token id or a label that is out of range",
         "The traceback shows a later, innocent call. Run that batch on the CPU, or with CUDA_LAUNCH_BLOCKING=1, and "
         "check the ids against the embedding's size and the labels against the number of classes.",
@@ -260,7 +264,7 @@ _WORKERS = (
     Cause(
         "shared-memory",
         (
-            r"unable to (?:allocate shared memory\(shm\) for|write to|resize) file </torch_",
+            r"unable to (?:allocate shared memory\(shm\)|(?:write to|resize) file </torch_)",
             r"bus error encountered in worker",
             r"is killed by signal: Bus error",
             r"No space left on device: '(?:/dev/shm/|/psm_)",
@@ -718,7 +722,7 @@ _ECHOES = (
         "collective-timeout",
         (
             r"Watchdog caught collective operation timeout",
-            r"Timed out waiting \d{1,12}ms for (?:recv|send) operation",
+            r"ms for (?:recv|send) operation to complete",
             r"failed to pass monitoredBarrier",
             r"(?:NCCL|collective) (?:operations have failed or timed out|timeout)",
         ),
@@ -738,6 +742,7 @@ _ECHOES = (
             r"Failed to recv, got 0 bytes",
             r"Dist(?:Network|Store)Error: (?:Connection reset|Broken pipe)",
             r"JAX distributed service detected fatal errors",
+            r"tasks are unhealthy \(stopped sending heartbeats\)",
         ),
         "another rank or task ended first",
         _READ_THE_FIRST,
