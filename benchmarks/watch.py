@@ -1,4 +1,4 @@
-"""What watching costs: the import in a job, the parent of `mlshim run`, and the watchdog during a Keras fit."""
+"""What watching costs: the import in a job, the parent of `mlshim run`, the watchdog and the figures."""
 
 import argparse
 import json
@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from mlshim.testing import LocalCloud
 
 # A job, with every address that mlshim could try pointed at a closed loopback port.
 IN_JOB = {"CLOUD_ML_JOB_ID": "benchmark", "NO_GCE_CHECK": "true", "MLSHIM_LOGGING_ENDPOINT": "127.0.0.1:9"}
@@ -27,6 +29,28 @@ PARENT_MEMORY = """
 import os, time
 time.sleep(2)
 print(next(line for line in open(f"/proc/{os.getppid()}/status") if line.startswith("VmHWM")).split()[1])
+"""
+# All that mlshim's threads use once the first minute's closer sampling is over.
+FIGURES = """
+import sys, threading, time
+import mlshim
+mlshim.install()
+
+def train(seconds):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        time.sleep(0.01)
+
+def others():
+    return time.process_time() - time.thread_time()
+
+with open(sys.argv[-1] + "/model.pt", "w"):  # From the first checkpoint on, the record is stored every minute.
+    pass
+train(70)
+before, seconds = others(), float(sys.argv[1])
+train(seconds)
+assert any(thread.name == "mlshim-monitor" for thread in threading.enumerate())
+print((others() - before) / seconds)
 """
 FIT = """
 import json, sys, threading, time
@@ -88,6 +112,13 @@ def measure(folder, args):
         added.append(took - alone_took)
     yield "time added by the parent", statistics.median(added) * 1000, "ms", 100
     yield "the parent's peak memory", int(python(folder, PARENT_MEMORY, run=True)[0]) * 1024 / 1e6, "MB", 20
+    if args.figures:
+        with LocalCloud() as cloud:
+            cloud.create_bucket("b")
+            env = {**cloud.env, "CLOUD_ML_JOB_ID": "benchmark", "CLOUD_ML_PROJECT_ID": cloud.project}
+            share = float(python(folder, FIGURES, args.figures, "--job-dir", "gs://b/job", env=env)[0])
+            assert cloud.list("gs://b/job/mlshim/")
+        yield "all of mlshim's threads in a job, of one CPU", 100 * share, "%", 0.1
     if args.pairs:
         rows = json.loads(python(folder, FIT, args.pairs, args.seconds)[0])
         yield "watchdog's CPU, share of a fit", 100 * sum(row[2] for row in rows) / sum(row[1] for row in rows), "%", 1
@@ -101,6 +132,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=15, help="runs of each start-up measurement")
     parser.add_argument("--pairs", type=int, default=6, help="fits with and without the watchdog; 0 skips them")
     parser.add_argument("--seconds", type=float, default=11, help="length of a fit; the watchdog looks every 5")
+    parser.add_argument("--figures", type=float, default=120, help="seconds of keeping figures; 0 skips that")
     args = parser.parse_args()
     print(f"{'':44}{'measured':>12}{'target':>10}")
     with tempfile.TemporaryDirectory() as folder:

@@ -52,6 +52,8 @@ def main(argv: list[str]) -> int:
         raise UserError("--follow needs a job's name", "write projects/PROJECT/locations/REGION/customJobs/ID")
     else:
         verdict, if_nothing = _judge(what)
+    if options.html is not None:
+        _write_page(options.html, verdict, what)
     if options.json:
         print(jobs.as_json(job, verdict) if job else as_json(verdict), end="")
     elif text := verdict_text(verdict, colour=use_colour()) or redact(printable(if_nothing)) or ending:
@@ -64,6 +66,19 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _write_page(path: str, verdict: Verdict, what: str) -> None:
+    from mlshim._reports import html
+
+    if os.path.isfile(path) and os.path.isfile(what) and os.path.samefile(path, what):
+        raise UserError(f"--html would replace {what}, the log itself: name another file")
+    page = html.page(verdict, "a log" if what == "-" else what if len(what.split()) == 1 else "a message")
+    try:
+        with gfile_open(path, "w", encoding="utf-8") as file:
+            file.write(page)
+    except (OSError, ValueError) as exc:
+        raise UserError(f"cannot write {path!r}: {getattr(exc, 'strerror', None) or exc}") from exc
+
+
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = command_parser(
         "explain",
@@ -72,6 +87,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         examples=[
             "mlshim explain projects/my-project/locations/us-central1/customJobs/123 --follow",
             "mlshim explain gs://my-bucket/job",
+            "mlshim explain gs://my-bucket/job --html job.html",
             "mlshim explain downloaded-logs.csv --json",
             'mlshim explain "The replica master 0 exited with a non-zero status of 245."',
             "mlshim explain 250",
@@ -79,6 +95,9 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--follow", action="store_true", help="first show a job's log, until the job has ended")
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    parser.add_argument(
+        "--html", metavar="FILE", help="also write it as a page, with a timeline and each rank's figures"
+    )
     # A message pasted without quotes arrives as many words, and some may look like options.
     options, words = parser.parse_known_args([f"\0{word}" if re.fullmatch(r"-\w\w+", word) else word for word in argv])
     words = [word.removeprefix("\0") for word in words]

@@ -13,7 +13,8 @@ _MODEL = re.compile(
     re.IGNORECASE,
 )
 _NO_MODEL = re.compile(
-    r"(?:\.(?:txt|log|json|jsonl|csv|tsv|ya?ml|md|html|png|jpe?g|gif|svg|pdf|wav|mp4|py|lock)|/|\.tfevents\.[^/]*)$",
+    r"(?:\.(?:txt|log|out|json|jsonl|csv|tsv|parquet|tfrecords?|ya?ml|toml|ini|cfg|md|html|png|jpe?g|gif|svg|pdf|wav|mp4"
+    r"|py|ipynb|lock)|/|/_?(?:success|done)|\.tfevents\.[^/]*)$",
     re.IGNORECASE,
 )
 _CHECKPOINTS = re.compile(r"ckpt|checkpoint", re.IGNORECASE)

@@ -112,6 +112,12 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
+def descendants_cpu(pid: int) -> float:
+    """The seconds that the living ones have used, with the children that they and `pid` have waited for."""
+    fields = [*_stat(f"/proc/{pid}")[13:15], *(f for each in descendants(pid) for f in _stat(f"/proc/{each}")[11:15])]
+    return sum(map(int, fields)) / os.sysconf("SC_CLK_TCK")
+
+
 def kill_descendants(pid: int) -> None:
     """Hung workers would otherwise outlive an aborted job, and hold its output open."""
     for child in descendants(pid):

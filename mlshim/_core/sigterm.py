@@ -16,10 +16,12 @@ from collections.abc import Callable
 
 from mlshim._core import threads
 
+_MARK = b"\0"  # No signal has this number.
+
 _listener: _Listener | None = None
 
 
-def listen(respond: Callable[[], None]) -> bool:
+def listen(respond: Callable[[], None], *, first: bool = False) -> bool:
     """Call `respond` in a thread at each SIGTERM for which Python has a handler. Call this in the main thread.
 
     A response may end the process. An event loop hears of the signal once all have returned, or by `pass_on`.
@@ -32,8 +34,26 @@ def listen(respond: Callable[[], None]) -> bool:
             listener.undo()
             return False
         _listener = listener
-    _listener.responses.append(respond)
+    _listener.responses.insert(0 if first else len(_listener.responses), respond)
     return True
+
+
+def stop_listening(respond: Callable[[], None]) -> None:
+    global _listener
+    if (listener := _listener) is not None and respond in listener.responses:
+        listener.responses.remove(respond)
+        if not listener.responses and threading.current_thread() is threading.main_thread():
+            _listener = None
+            listener.undo(hand_back=True)
+
+
+def catch_up() -> None:
+    """Wait a moment for the responses to a SIGTERM that has come already."""
+    if (listener := _listener) is not None:
+        listener.caught_up.clear()
+        with contextlib.suppress(OSError):
+            listener.writer.send(_MARK)
+            listener.caught_up.wait(1.0)
 
 
 def only_wake(*_: object) -> None:
@@ -67,6 +87,7 @@ def end_by_signal() -> None:
 class _Listener:
     def __init__(self) -> None:
         self.responses: list[Callable[[], None]] = []
+        self.caught_up = threading.Event()
         self._reader, self.writer = socket.socketpair()
         self._reader.settimeout(None)
         self.writer.setblocking(False)
@@ -87,25 +108,37 @@ class _Listener:
         return previous
 
     def run(self) -> None:
-        while numbers := self._reader.recv(64):  # Empty once the interpreter is shutting down.
+        while numbers := self._receive():
             if signal.SIGTERM in numbers:
-                for respond in self.responses:
+                for respond in self.responses.copy():
                     respond()
-            self.pass_on(numbers)
+            self.pass_on(numbers.replace(_MARK, b""))
+            if _MARK in numbers:
+                self.caught_up.set()
+
+    def _receive(self) -> bytes:
+        """Empty once the socket is closed, or the interpreter is shutting down."""
+        try:
+            return self._reader.recv(64)
+        except OSError:
+            return b""
 
     def pass_on(self, numbers: bytes) -> None:
         """To an event loop, which learns of its signals by the descriptor that ours displaced."""
-        if self._previous_fd >= 0:
+        if numbers and self._previous_fd >= 0:
             with contextlib.suppress(OSError):
                 os.write(self._previous_fd, numbers)
 
-    def undo(self) -> None:
+    def undo(self, *, hand_back: bool = False) -> None:
         if signal.getsignal(signal.SIGTERM) is only_wake:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if signal.set_wakeup_fd == self._share:
             signal.set_wakeup_fd = self._set_wakeup_fd
         if (current := self._set_wakeup_fd(-1)) != self.writer.fileno():
             self._set_wakeup_fd(current)
+        elif hand_back:
+            with contextlib.suppress(OSError, ValueError):
+                self._set_wakeup_fd(self._previous_fd)
         self._reader.close()
         self.writer.close()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 
@@ -39,8 +40,10 @@ def install(
     starts: dict[str, Callable[[], _Stop]] = {}
     if in_job:
         starts.update({"reports": _arm} if reports else {"silence": _disarm})
-        starts.update({"logs": _set_up_logging} if logs else {})
+        starts.update({"logs": _set_up_logging, "bars": _divert_bars} if logs else {})
     starts.update({part: functools.partial(_patch, part) for part in ROWS if keywords.get(part, True)})
+    if reports and "mlshim._watch.arm" in sys.modules:  # In a job, or under `mlshim run`.
+        starts["monitor"] = _monitor
     spawning.repeat("install", **keywords)
     _run_only(starts)
     if in_job:
@@ -93,6 +96,20 @@ def _set_up_logging() -> _Stop:
     from mlshim._logs import setup
 
     return setup.undo if setup.copy_logging() else None  # What the trainer has set up is not ours to undo.
+
+
+def _divert_bars() -> _Stop:
+    from mlshim._install import progress
+
+    table = Table(progress.BARS)
+    table.apply()
+    return table.undo
+
+
+def _monitor() -> _Stop:
+    from mlshim._watch import arm as reports
+
+    return reports.monitor()
 
 
 def _arm() -> _Stop:

@@ -15,10 +15,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mlshim._core import handlers
-from mlshim._logs import entries, feedback, levels
+from mlshim._core import handlers, losses
+from mlshim._logs import entries, feedback, levels, prebuilt, selftest
 from mlshim._logs.console import ConsoleHandler
-from mlshim._logs.handler import EntryHandler
+from mlshim._logs.handler import EntryHandler, StackdriverHandler
 
 
 class Copier:
@@ -36,6 +36,8 @@ class Copier:
         self._undo = contextlib.ExitStack()
         self._active = True
         self.last_resort = logging.lastResort
+        self._shipped = prebuilt.shipped_files()
+        self._undo.callback(prebuilt.keep_out(self._shipped, self._takes_from_platform))
         self._wrap(logging.StreamHandler, "emit", self._emit)
         self._wrap(logging.Handler, "format", self._format)
         self._stock_format = logging.Handler.format
@@ -68,9 +70,11 @@ class Copier:
                 setattr(owner, name, original)
 
     def store(self, record: logging.LogRecord, handler: logging.Handler | None, text: str | None = None) -> bool:
-        """Whether the record is in the journal now. `text` is what `handler` has made of it, if it has yet."""
+        """Whether the record is sure to be stored now. `text` is what `handler` has made of it, if it has yet."""
         if feedback.is_echo(record):
             return False
+        if self._leaves_to_platform(record):
+            return True
         self._stored.add(record)  # First, since formatting it comes back here.
         try:
             self.outlet.add(entries.as_shown(record, handler, self._stock_format, text))
@@ -78,6 +82,23 @@ class Copier:
             self._stored.discard(record)
             return False
         return True
+
+    def _leaves_to_platform(self, record: logging.LogRecord) -> bool:
+        """A prebuilt image's file outlives a crash, as the journal does only with a parent. It has no fallback."""
+        if not self._shipped or record.name == "py.warnings":
+            return False
+        if isinstance(self.outlet, StackdriverHandler) and (self.mutes or selftest.has_failed()):
+            return False
+        return prebuilt.gets(self._shipped, record)
+
+    def _takes_from_platform(self, record: logging.LogRecord) -> bool:
+        if _outlets(handlers.on_way(record.name), record):
+            return False  # That handler has a filter of its own there.
+        if self._leaves_to_platform(record):
+            with contextlib.suppress(Exception):  # The handler reports a record that cannot be formatted.
+                losses.see("log", record.getMessage(), vars(record))
+            return False
+        return record in self._stored or self.store(record, None)
 
     def _copy(self, handler: logging.Handler, record: logging.LogRecord, text: str | None = None) -> bool:
         return record in self._stored or (self._speaks_for(handler, record) and self.store(record, handler, text))
@@ -108,7 +129,7 @@ class Copier:
             self._copy(handler, record)
             return
         # Only the process's own streams: a stand-in for one may be the trainer's way to fill a file.
-        elif self.mutes and handler.stream in (sys.__stderr__, sys.__stdout__):
+        elif handler.stream in (sys.__stderr__, sys.__stdout__) and (self.mutes or self._leaves_to_platform(record)):
             if self._copy(handler, record) or _is_stored_by_trainer(record):
                 return
         original(handler, record)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from json.encoder import encode_basestring as _quote
 from typing import Any
 
-from mlshim._core import lifecycle
+from mlshim._core import lifecycle, losses
 from mlshim._logs.values import MOST_BYTES, Cleaner, clean_text, cut, describe
 from mlshim.findings import Finding, as_dict, as_text
 
@@ -71,6 +71,7 @@ def _head(created: float, origin: str) -> str:
 
 
 def _lines(created: float, origin: str, message: str, fields: Mapping[Any, Any] | None) -> bytes:
+    losses.see("log", message, fields)
     head = _head(created, origin)
     cleaned = Cleaner().fields(fields) if fields else {}
     # After the fields, which may name a secret that it holds; and whole, or a secret could lie across two parts.

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlshim._core import handlers
-from mlshim._logs import delivery, entries, feedback, streams, target
+from mlshim._logs import delivery, entries, feedback, prebuilt, streams, target
 
 
 class EntryHandler(handlers.Stored):
     def __init__(self, level: int | str = 0) -> None:
         super().__init__(level)
         delivery.outlets[id(self)] = self
+        if files := prebuilt.shipped_files():
+            weakref.finalize(self, prebuilt.keep_out(files, functools.partial(_stores, weakref.ref(self))))
 
     def add(self, line: bytes) -> None:
         raise NotImplementedError
@@ -25,6 +29,14 @@ class EntryHandler(handlers.Stored):
             self.add(entries.from_record(record, self.formatter))
         except Exception:
             self.handleError(record)
+
+
+def _stores(reference: Callable[[], EntryHandler | None], record: logging.LogRecord) -> bool:
+    """Whether the trainer has put the handler in the record's way, with nothing that might turn it down."""
+    handler = reference()
+    if handler is None or handler.filters or record.levelno < handler.level or feedback.is_echo(record):
+        return False
+    return handler in handlers.on_way(record.name)
 
 
 class StdoutHandler(EntryHandler):

@@ -128,3 +128,7 @@ def start(target: Target, credentials: Any | None = None) -> SelfTest | None:
 
 def running() -> list[SelfTest]:
     return [test for test in _started.values() if test.pid == os.getpid()]
+
+
+def has_failed() -> bool:
+    return any(test.finding is not None and test.finding.status == "fail" for test in _started.values())

@@ -28,10 +28,15 @@ def _say(text: str) -> None:
 
 
 def show(report: Report) -> None:
-    if report.outcome == "recovered":
-        _say("mlshim: the job is making progress again\n")
-    else:
+    if report.outcome != "recovered":
         _say(f"\n{report_text(report)}")
+    elif report.kind == "hang":
+        _say("mlshim: the job is making progress again\n")
+
+
+def mention(report: Report) -> None:
+    """For one that a fuller report is about to replace."""
+    _say(f"mlshim: {report.headline}\n")
 
 
 def store(report: Report, own_dir: str | None, seconds: float) -> None:

@@ -60,7 +60,7 @@ def verdict_text(verdict: Verdict, *, colour: bool = False) -> str:
     def heading(text: str) -> str:
         return f"\x1b[1m{_safe(text)}\x1b[0m" if colour else _safe(text)
 
-    groups = _alike(verdict.events)
+    groups = alike(verdict.events)
     first = verdict.first
     blocks = ["\n".join(_overview(verdict, groups, heading))]
     blocks += ["\n".join(_advice(first.report))] if first else []
@@ -88,7 +88,7 @@ def _safe(text: str) -> str:
     return redact(printable(text))
 
 
-def _alike(events: Iterable[Event]) -> list[list[Event]]:
+def alike(events: Iterable[Event]) -> list[list[Event]]:
     """Hundreds of ranks may tell one story, and the first of them can speak for the rest."""
     groups: dict[object, list[Event]] = {}
     for event in events:
@@ -99,7 +99,7 @@ def _alike(events: Iterable[Event]) -> list[list[Event]]:
     ]
 
 
-def _named(processes: list[Process]) -> str:
+def named(processes: list[Process]) -> str:
     """As "ranks 0, 2-511", or by name where they are not all ranks."""
     ranks = sorted({each.identity.rank for each in processes if each.identity.rank is not None})
     if len(ranks) < max(len(set(map(str, processes))), 2):
@@ -119,7 +119,7 @@ def _overview(verdict: Verdict, groups: list[list[Event]], heading: Callable[[st
             continue
         told.update(str(each.process) for each in group)
         is_first = event is verdict.first and event.standing == "failure"
-        who = str(event.process) if is_first else _named([each.process for each in group])
+        who = str(event.process) if is_first else named([each.process for each in group])
         if not who:
             lines.append(f"{heading('Likely cause' if event is verdict.first else 'Also')}: {report.headline}")
             continue
@@ -128,9 +128,9 @@ def _overview(verdict: Verdict, groups: list[list[Event]], heading: Callable[[st
         facts += [f"in {report.where.partition(', in ')[0]}"] if report.where else []
         lines.append(f"{', '.join(facts)}: {report.headline}")
         if is_first and len(group) > 1:
-            lines.append(f"{heading(_named([each.process for each in group[1:]]))} failed in the same way.")
+            lines.append(f"{heading(named([each.process for each in group[1:]]))} failed in the same way.")
     if quiet := [each for each in verdict.processes if str(each) not in told]:
-        lines.append(f"{heading(_named(quiet))} left no report of a failure.")
+        lines.append(f"{heading(named(quiet))} left no report of a failure.")
     return lines
 
 

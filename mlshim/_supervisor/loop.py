@@ -18,6 +18,7 @@ from mlshim._supervisor import deaths
 from mlshim._supervisor.delivery import Delivery
 from mlshim._supervisor.frozen import FrozenWatch
 from mlshim._supervisor.signals import Signals
+from mlshim._supervisor.sigterms import SigtermRecord
 from mlshim._supervisor.tee import Tee
 
 _PAUSE = 0.25
@@ -40,6 +41,7 @@ class Supervisor:
         self._beneath: list[int] = []  # The outermost trainers and launchers under the program, as of a SIGTERM.
         self._orphaned = False
         self._faults: set[str] = set()
+        self._sigterm = SigtermRecord(link, self._delivery)
 
     def run(self) -> int:
         looked = time.monotonic()
@@ -48,7 +50,13 @@ class Supervisor:
                 self._forward(number)
             if time.monotonic() - looked >= _PAUSE:
                 looked = time.monotonic()
-                for duty in (self._enforce_deadline, self._pass_reports_on, self._watch_memory, self._watch_frozen):
+                for duty in (
+                    self._enforce_deadline,
+                    self._pass_reports_on,
+                    self._watch_memory,
+                    self._watch_frozen,
+                    self._sigterm.look,
+                ):
                     self._guarded(duty)
         ended_at = time.time()
         self._signals.release(signal.SIGINT)  # A new Ctrl-C stops the wait for delivery.
@@ -107,6 +115,8 @@ class Supervisor:
         for pid in self._living():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)  # Not `send_signal`, which might reap the trainer behind our back.
+        if number == signal.SIGTERM:
+            self._sigterm.arrive()
         if number == signal.SIGTERM and self._kill_at is None and (asked := self._link.heard("preemption")):
             self._kill_at = time.monotonic() + asked["seconds"] + 1
 
@@ -171,7 +181,7 @@ class Supervisor:
         if self._last_words is None and status == self._explained:
             return
         report = deaths.judge(status, self._last_words, output.readable(self._tee.tail()), self._link, self._memory)
-        if report is not None:
+        if (report := self._sigterm.conclude(status, report)) is not None:
             report.time = min(report.time, ended_at)
             self._publish(report)
 

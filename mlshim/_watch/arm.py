@@ -12,6 +12,7 @@ from mlshim._watch import watchdog
 
 _armed_pid = 0
 _hook: _ThreadHook | None = None
+_stop_monitor: Callable[[], None] | None = None
 
 
 class _ThreadHook:
@@ -49,6 +50,17 @@ def arm(*, hangs: bool = True) -> None:
         watchdog.start()
 
 
+def monitor() -> Callable[[], None] | None:
+    """Watch for silent failures too. `import mlshim` alone does not, since that replaces a few functions."""
+    global _stop_monitor
+    if is_armed():
+        from mlshim._watch import monitor
+
+        monitor.start()
+        _stop_monitor = monitor.stop
+    return _stop_monitor
+
+
 def disarm() -> None:
     global _armed_pid, _hook
     if not is_armed():
@@ -57,6 +69,8 @@ def disarm() -> None:
         threading.excepthook = _hook.previous
     _armed_pid, _hook = 0, None
     watchdog.stop()
+    if _stop_monitor is not None:
+        _stop_monitor()
 
 
 def _report_ending(how: lifecycle.Ending) -> None:

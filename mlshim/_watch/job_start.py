@@ -29,6 +29,13 @@ def start(*, files: bool = True, logs: bool = True, profiling: bool = True) -> N
         _once("the logging self-test", _test_logging)
     if profiling:
         _once("the CUPTI check", _check_cupti)
+    _once("the watch for silent failures", _monitor)
+
+
+def _monitor() -> None:
+    from mlshim._watch import arm
+
+    arm.monitor()
 
 
 def _finish_renames() -> None:

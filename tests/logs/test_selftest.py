@@ -10,6 +10,7 @@ import pytest
 from google.auth.credentials import AnonymousCredentials
 from google.oauth2 import service_account
 from support.logs import CREATE, JOB, closed_port, saved, self_tests
+from support.trainers import besides_figures
 
 import mlshim
 from mlshim._core import credentials
@@ -176,4 +177,4 @@ def test_a_trainer_that_only_parses_its_flags_and_ends_still_learns_the_verdict(
 def test_it_runs_once_and_a_pass_is_silent(run_job, cloud, first):
     done = run_job(f"import mlshim; mlshim.{first}(); mlshim.setup_logging(); mlshim.StackdriverHandler(name='b')")
     assert len(self_tests(cloud)) == 1
-    assert (done.stdout, done.stderr) == ("", "") and cloud.list("gs://my-bucket/") == []
+    assert (done.stdout, done.stderr) == ("", "") and besides_figures(cloud, "gs://my-bucket/") == []

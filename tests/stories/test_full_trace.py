@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from support import cuda
+from support.trainers import besides_figures
 
 pytestmark = pytest.mark.tensorflow
 
@@ -53,7 +54,7 @@ def has_timeline(cloud):
 def test_without_mlshim_the_job_ends_with_status_250_and_nothing_saved(machine, local_cloud):
     done = submit(machine, AS_REPORTED)
     assert done.returncode == 250, done.stderr
-    assert machine.subscriptions() == ["aborts"] and local_cloud.list("gs://b/") == []
+    assert machine.subscriptions() == ["aborts"] and besides_figures(local_cloud, "gs://b/") == []
 
 
 def test_under_mlshim_run_the_same_trainer_finishes_and_the_cause_is_given(machine, local_cloud):

@@ -1,4 +1,4 @@
-"""Stand-ins for the NVIDIA driver and CUPTI, compiled on first use."""
+"""Stand-ins for the NVIDIA driver, NVML and CUPTI, compiled on first use."""
 
 import functools
 import importlib.metadata
@@ -73,6 +73,13 @@ def _place(folder, soname, source, *options):
 def cupti(folder, behaviour="works", version="12"):
     """Put a stand-in CUPTI into `folder`. The behaviours are those in stand_in_cupti.c."""
     return _place(folder, f"libcupti.so.{version}", "stand_in_cupti.c", f'-DBEHAVIOUR="{behaviour}"')
+
+
+def nvml(folder, percent):
+    """The environment of a process whose one GPU is that busy. The file `folder`/use holds the number."""
+    _place(folder, "libnvidia-ml.so.1", "stand_in_nvml.c")
+    (folder / "use").write_text(str(percent))
+    return {"LD_LIBRARY_PATH": str(folder), "STAND_IN_USE": str(folder / "use")}
 
 
 class Machine:

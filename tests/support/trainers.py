@@ -29,6 +29,11 @@ def until(condition, explain=lambda: ""):
     return value
 
 
+def besides_figures(cloud, folder):
+    """The objects there, less the one that every job leaves."""
+    return [url for url in cloud.list(folder) if not url.endswith(".figures.json")]
+
+
 def as_task(kind, index=0, cluster=None):
     cluster = cluster or {"chief": ["a:1"], "worker": ["b:1", "c:1"], "ps": ["d:1"]}
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}, "job": {}})}
@@ -122,8 +127,9 @@ def start(tmp_path, request):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(textwrap.dedent(text), encoding="utf-8")
         local_cloud = request.getfixturevalue("local_cloud") if cloud else None
-        if local_cloud and not any(each.cloud for each in started):
-            local_cloud.create_bucket("b")
+        if local_cloud:
+            with contextlib.suppress(FileExistsError):
+                local_cloud.create_bucket("b")
         job_dir = job_dir or (f"gs://b/{folder.name}" if cloud else "out")
         words = [*wrapper, *(RUN if run else [sys.executable]), *(command or ["train.py"]), *args]
         in_job = {**IN_JOB, "CLOUD_ML_PROJECT_ID": local_cloud.project} if local_cloud else {}

@@ -9,7 +9,7 @@ import sys
 import zipapp
 
 import pytest
-from support.trainers import RUN, needs_proc, until
+from support.trainers import RUN, besides_figures, needs_proc, until
 
 from mlshim._cli.main import main
 from mlshim._core import proc
@@ -57,7 +57,7 @@ def test_install_comes_before_the_first_line_and_a_healthy_job_leaves_no_report(
     """
     trainer = start(source, run=True, cloud=True)
     assert trainer.wait() == 0, trainer.stderr
-    assert trainer.cloud.list("gs://b/") == ["gs://b/model"] and os.listdir(trainer.folder / "tmp") == []
+    assert besides_figures(trainer.cloud, "gs://b/") == ["gs://b/model"] and os.listdir(trainer.folder / "tmp") == []
 
 
 @pytest.mark.parametrize("job_dir", [["--job-dir", "run"], ["--job-dir=out"]])
@@ -141,7 +141,7 @@ def test_signals_are_forwarded_and_the_trainers_answer_stands(start):
         trainer.process.send_signal(number)
         trainer.until_said(number.name)
     trainer.process.terminate()
-    assert trainer.wait() == 0 and trainer.reports() == []
+    assert trainer.wait() == 0 and [report["known_cause"] for report in trainer.reports()] == ["sigterm-exit-zero"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process wait for an ignored signal")

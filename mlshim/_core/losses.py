@@ -1,0 +1,136 @@
+"""Follows the losses that a trainer prints or logs, to notice one that has stopped being a number."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+REPORTS = 10
+_MOST_NAMES = 200
+_LONGEST_LINE = 4000
+_VALUE = r"""['"]?[ \t]*[:=]?[ \t]*['"]?(?:[\w.]+\(\[?)?([-+]?(?:nan|inf(?:inity)?)\b|[-+]?\.?\d[\d.]*(?:e[-+]?\d+)?)"""
+_LOSS = re.compile(rf"loss(?:[_/][\w/]*|\d+(?=['\"]?[:=]))?(?![\w/]){_VALUE}")
+_BEFORE = re.compile(r"(?:\b(?:train|training|val|valid|validation|eval|test|best|min|lowest) )?[\w/.]*$")
+_GRADIENT = re.compile(rf"grad_norm{_VALUE}")
+# A best loss starts again from infinity for each fold, and a loss scale overflows by design.
+_NO_LOSS = re.compile(r"best|min|lowest|scale|weight")
+_BAR = re.compile(r" \[\d+:\d\d[\d:]*[<,]")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+class Divergence(NamedTuple):
+    name: str
+    last_finite: float
+    line: str
+    """The first in which it was not."""
+    time: float
+
+
+class Losses:
+    """One for each source, since a record that is logged may be printed too, and is still one report."""
+
+    def __init__(self) -> None:
+        self._finite: dict[str, float] = {}
+        self._runs: dict[str, tuple[int, Divergence]] = {}
+        self._unfinished = ""
+
+    def divergence(self) -> Divergence | None:
+        return next((first for count, first in list(self._runs.values()) if count >= REPORTS), None)
+
+    def see_piece(self, text: str) -> None:
+        """`print` writes its words one by one."""
+        if self._unfinished or "oss" in text or "OSS" in text:
+            *lines, rest = (self._unfinished + text).replace("\r", "\n").split("\n")
+            self._unfinished = rest if len(rest) < _LONGEST_LINE and "loss" in rest.lower() else ""
+            for line in lines:
+                # tqdm draws one report many times over. mlshim's own words may quote a loss.
+                if not _BAR.search(line) and not line.startswith("mlshim:"):
+                    self.see(line)
+
+    def see(self, line: str) -> None:
+        text = line[:_LONGEST_LINE].lower()
+        if "\x1b" in text:
+            text = _COLOUR.sub("", text)
+        for found in _LOSS.finditer(text):
+            before = _BEFORE.search(text[max(0, found.start() - 40) : found.start()])
+            name = (before[0] if before else "") + re.split(r"[^\w/]", found[0], maxsplit=1)[0]
+            try:
+                value = float(found[1].rstrip("."))
+            except ValueError:
+                continue
+            # Hugging Face's Trainer hides a NaN loss as 0.0, and shows it only in the gradient.
+            if value == 0 and (gradient := _GRADIENT.search(text)) and gradient[1] == "nan":
+                value = math.nan
+            if not _NO_LOSS.search(name):
+                self._count(name, value, line)
+
+    def _count(self, name: str, value: float, line: str) -> None:
+        global diverged
+        if math.isfinite(value):
+            if name in self._finite or len(self._finite) < _MOST_NAMES:
+                self._finite[name] = value
+            self._runs.pop(name, None)
+        elif name in self._finite:
+            count, first = self._runs.get(name) or (0, Divergence(name, self._finite[name], line, time.time()))
+            self._runs[name] = count + 1, first
+            if count + 1 == REPORTS:
+                diverged = diverged or first
+
+
+diverged: Divergence | None = None
+"""The first loss that was finite, and then not for `REPORTS` reports in a row."""
+_sources: dict[str, Losses] = {}
+
+
+def is_diverged_now() -> bool:
+    return any(source.divergence() for source in _sources.values())
+
+
+def see(source: str, text: str, fields: Mapping[Any, Any] | None = None) -> None:
+    """One whole report, from the "log" or a progress "bar"."""
+    if (losses := _sources.get(source)) is not None and not text.startswith("mlshim:"):
+        if "oss" in text or "OSS" in text:
+            losses.see(text)
+        elif fields:
+            for key, value in fields.items():
+                if isinstance(value, float) and "loss" in str(key):
+                    losses.see(f"{key}={value}")
+
+
+def watch() -> Callable[[], None]:
+    """Returns the undoing."""
+    _sources.update(log=Losses(), bar=Losses())
+    undoings = [_tap(name) for name in ("stdout", "stderr")]
+
+    def undo() -> None:
+        global diverged
+        diverged = None
+        _sources.clear()
+        for each in undoings:
+            each()
+
+    return undo
+
+
+def _tap(name: str) -> Callable[[], None]:
+    """The stream stays the object that it was. A wrapper around it would fail `is` and `isinstance`."""
+    stream = getattr(sys, f"__{name}__")
+    if stream is None or "write" in vars(stream):
+        return lambda: None
+    original, see_piece = stream.write, _sources.setdefault(name, Losses()).see_piece
+
+    def write(text: str, /) -> int:
+        count: int = original(text)
+        see_piece(text)
+        return count
+
+    def undo() -> None:
+        if vars(stream).get("write") is write:
+            del stream.write
+
+    stream.write = write
+    return undo

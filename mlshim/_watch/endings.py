@@ -1,0 +1,92 @@
+"""Records a SIGTERM that a handler of the trainer's takes, and how the trainer then exits.
+
+Under `mlshim run` the parent does both, since it alone is sure to learn the exit status.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any, NoReturn
+
+from mlshim._core import identity, lifecycle, parent_link, sigterm, threads
+from mlshim._reports.report import Report, cleaned
+from mlshim._watch import silent
+
+_SECONDS = 3.0
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._arrived: Report | None = None
+        self._recording: threads.Background[None] | None = None
+        self._asked: int | None = None
+        self._outermost = _outermost_frame()
+        self._exit = sys.exit
+
+        @functools.wraps(self._exit)
+        def exit(status: Any = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._asked = status % 256 if isinstance(status, int) else int(status is not None)
+            self._exit(status)
+
+        sys.exit = self._ours = exit
+        self._listens = threading.current_thread() is threading.main_thread() and not identity.is_parameter_server()
+        if self._listens and sigterm.listen(self._record, first=True):
+            lifecycle.on_ending(lifecycle.Phase.CALLBACKS, self._at_ending)
+
+    def stop(self) -> None:
+        if sys.exit is self._ours:
+            sys.exit = self._exit
+        self._outermost, self._listens = None, False  # That frame would keep the trainer's globals alive.
+        sigterm.stop_listening(self._record)
+
+    def status(self) -> int | None:
+        """At a clean exit, the status. None after a `SystemExit` that did not come from `sys.exit`."""
+        frame = self._outermost
+        if frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+            return 0
+        return self._asked
+
+    def _record(self) -> None:
+        if self._arrived is not None or not self._listens:
+            return
+        self._arrived = silent.sigterm_arrived()
+        if parent := parent_link.to_parent():
+            parent.tell("sigterm")
+        elif parent_link.VARIABLE not in os.environ:
+            # Beside the callbacks, which have little time.
+            self._recording = threads.Background(functools.partial(record, self._arrived), "report", threads.Role.SIDE)
+
+    def _at_ending(self, how: lifecycle.Ending) -> None:
+        if not self._listens or not lifecycle.is_main_process():
+            return
+        if how.kind != "preempted":
+            sigterm.catch_up()  # A handler may have exited before the listener had its turn.
+        self._listens = False
+        if self._arrived is not None and self._recording is not None:
+            self._recording.wait(_SECONDS)  # Or it might replace the ending's report.
+            if how.kind == "exit":
+                from mlshim._reports.publish import publish
+
+                publish(silent.exit_after_sigterm(self._arrived, self.status()), 2 * _SECONDS)
+
+
+def record(report: Report) -> None:
+    from mlshim._reports import publish
+
+    publish.mention(report)
+    publish.log(cleaned(report))
+    publish.store(cleaned(report), identity.own_dir(), _SECONDS)
+
+
+def _outermost_frame() -> FrameType | None:
+    """The trainer's first, which still shows at exit whether it returned. None before the trainer has begun."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame if frame.f_globals.get("__name__") in ("__main__", "runpy") else None

@@ -1,0 +1,293 @@
+"""The thread that keeps a trainer's figures, and says what goes wrong without stopping it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import zlib
+from collections import deque
+from typing import NamedTuple
+
+from mlshim import job
+from mlshim._core import activity, identity, lifecycle, losses, memory, notices, proc, settings, threads
+from mlshim._core.urls import is_remote
+from mlshim._reports import figures
+from mlshim._reports.report import Report
+from mlshim._watch import endings, silent, stacks
+from mlshim._watch.gpus import Gpus
+from mlshim._watch.restarts import Restarts
+
+_STORE_SECONDS = 3.0
+_STORE_GAP = 60.0  # At least, which bounds the cost.
+_BUSY = 0.5  # Of one core.
+_MINOR = 0.1  # Of the whole run. Trouble that took less, such as a download at the start, was only a phase.
+# Where a thread waits for what other threads or processes are to bring it. A DataLoader is in the first two.
+_AWAITING_DATA = {
+    "queue.py": ("get",),
+    "queues.py": ("get",),
+    "_base.py": ("result", "wait", "as_completed"),
+    "pool.py": ("get", "next"),
+    "gen_dataset_ops.py": ("iterator_get_next",),
+}
+
+_running: _Monitor | None = None
+
+
+def start() -> None:
+    """Call this in the main thread of a trainer or a rank."""
+    global _running
+    if _running is None:
+        _running = _Monitor()
+        lifecycle.on_ending(lifecycle.Phase.REPORT, _at_exit)
+        lifecycle.on_ending(lifecycle.Phase.CLEANUP, _at_ending)
+        threads.start_thread(_running.run, "monitor", threads.Role.SIDE)
+
+
+def stop() -> None:
+    global _running
+    if (running := _running) is not None:
+        _running = None
+        running.stop()
+
+
+def _at_exit(how: lifecycle.Ending) -> None:
+    """In the other endings time is short, so the report and the logs go first."""
+    if how.kind in ("exit", "error"):
+        _at_ending(how)
+
+
+def _at_ending(how: lifecycle.Ending) -> None:
+    try:
+        if _running is not None:
+            _running.finish(how)
+    finally:
+        stop()
+
+
+class _Tick(NamedTuple):
+    seconds: float
+    busy: float
+    """Seconds of CPU, had or waited for."""
+    waited: float
+    gpus_idle: bool
+
+
+class _Clocks(NamedTuple):
+    wall: float
+    process: float
+    main_running: float
+    main_queued: float
+
+    @classmethod
+    def read(cls) -> _Clocks:
+        running, queued, *_ = *proc.read("/proc/self/schedstat").split(), "0", "0"
+        return cls(time.monotonic(), time.process_time(), int(running) / 1e9, int(queued) / 1e9)
+
+
+class _Monitor:
+    def __init__(self) -> None:
+        self._job, self._identity, self._own_dir = job.current_job(), identity.current(), identity.own_dir()
+        self._in_job = self._job.platform != "local"
+        self._period = settings.hang_warn()
+        self._directory = os.getcwd()
+        command = zlib.crc32(os.fsencode("\0".join(sys.orig_argv)))
+        self._figures = figures.Figures(time.time(), self._job.id, command)
+        self._clocks = self._first_clocks = _Clocks.read()
+        self._window: deque[_Tick] = deque()
+        self._sums = [0.0, 0.0, 0.0]  # Of the window's seconds, busy and waited.
+        self._idle_for = self._idle_in_all = 0.0
+        self._workers_cpu: tuple[float, float] | None = None  # When, and how much by then.
+        self._gpus: Gpus | None = None
+        self._stored_at = self._clocks.wall
+        self._store_at = self._clocks.wall + min(300.0, self._period)
+        self._said: dict[str, Report] = {}
+        self._models_read: dict[str, None] = {}
+        self._has_stored = False
+        self._stopped = threading.Event()
+        self._working = threading.Lock()
+        self._restarts = Restarts(self._figures) if self._in_job and self._job.is_chief else None
+        self._ledger = activity.Ledger()
+        self._unwatch_losses = losses.watch()
+        self._ending = endings.Watch()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._unwatch_losses()
+        self._ending.stop()
+        self._ledger.close()
+
+    def run(self) -> None:
+        try:
+            while not self._stopped.wait(self._pause()):
+                if self._gpus is None:
+                    self._gpus = Gpus()
+                with self._working:
+                    if self._stopped.is_set() or lifecycle.ending():
+                        return
+                    self._sample()
+                    self._judge_events()
+                    self._judge_period()
+                    if time.monotonic() >= self._store_at:
+                        self._store(running=True)
+        except Exception as exc:
+            notices.warn(f"silent failures are no longer watched for: {type(exc).__name__}: {exc}")
+
+    def _age(self) -> float:
+        return self._clocks.wall - self._first_clocks.wall
+
+    def _pause(self) -> float:
+        return max(0.1, min(1.0 if self._age() < 60 else 5.0, self._period / 20))
+
+    def finish(self, how: lifecycle.Ending) -> None:
+        self._stopped.set()
+        if not self._working.acquire(timeout=_STORE_SECONDS):
+            return
+        self._sample(with_gpus=False)  # A driver that has stopped answering must not hold the exit.
+        self._judge_events()
+        self._figures.ended = how.kind
+        self._store(running=False)
+        waited = sum(sample.waited for sample in self._figures.samples)
+        passed = {
+            silent.WAITING: waited < _MINOR * self._age(),
+            silent.IDLE_GPU: self._idle_in_all < _MINOR * self._age(),
+            silent.NAN: not losses.is_diverged_now(),
+            silent.RESTART: self._restarts is not None and self._restarts.has_resumed,
+        }
+        for name, report in self._said.items():
+            if passed[name]:
+                report.outcome = "recovered"
+                report.notes.append("That passed, and the job went on.")
+                _publish(report)
+        ends_well = how.kind == "exit" and not self._ending.status()
+        if ends_well and self._in_job and self._job.is_chief and self._ledger.is_whole and not self._has_stored:
+            from mlshim._watch import lost_models
+
+            if lost := lost_models.rescue(self._figures.started, self._directory, list(self._models_read)):
+                _publish(lost)
+
+    def _sample(self, *, with_gpus: bool = True) -> None:
+        before, self._clocks = self._clocks, _Clocks.read()
+        seconds, cpu, running, queued = (now - then for now, then in zip(self._clocks, before, strict=True))
+        waited = min(seconds, self._waited(seconds, running))
+        uses = [self._gpus.use(index) for index in range(len(self._gpus))] if self._gpus and with_gpus else []
+        self._figures.add_sample(figures.Sample(time.time(), seconds, _resident(), _own_use(uses), waited))
+        tick = _Tick(seconds, cpu + queued, waited, bool(uses) and all(use == 0 for use in uses))
+        self._idle_for = self._idle_for + seconds if tick.gpus_idle else 0.0
+        self._idle_in_all += seconds * tick.gpus_idle
+        self._window.append(tick)
+        self._sums = [total + part for total, part in zip(self._sums, tick, strict=False)]
+        while self._sums[0] - self._window[0].seconds >= self._period:
+            self._sums = [total - part for total, part in zip(self._sums, self._window.popleft(), strict=False)]
+
+    def _waited(self, seconds: float, main_running: float) -> float:
+        """Workers that wait for the bucket cost nothing while they keep ahead, so only the main thread's time counts.
+
+        While it waits for them, the share of their time that goes to the bucket is put down to the bucket.
+        """
+        waits = self._ledger.waits()
+        direct = waits.pop(os.getpid(), 0.0)
+        if not waits or not _awaits_data():
+            return direct
+        share = min(1.0, sum(waits.values()) / len(waits) / seconds)
+        # A look needs the GIL, so it finds the main thread at rest more often than it is. Its CPU time corrects that.
+        return direct + share * max(0.0, seconds - direct - main_running)
+
+    def _judge_period(self) -> None:
+        seconds, busy, waited = self._sums
+        if seconds >= self._period and waited > seconds / 2:
+            self._say(silent.waiting(waited / seconds, self._period), with_stack=True)
+        elif self._idle_for < self._period / 2 or silent.IDLE_GPU in self._said or not self._pays_for_gpus():
+            self._workers_cpu = None
+        elif self._workers_use() + busy / seconds >= _BUSY and self._idle_for >= self._period:
+            self._say(silent.idle_gpu(len(self._gpus or ()), self._period), with_stack=True)
+
+    def _workers_use(self) -> float:
+        """The cores that descendants keep busy. That takes a walk through /proc, so it is seldom asked, and else 0."""
+        before, now = self._workers_cpu, self._clocks.wall
+        if before is not None and now - before[0] < self._period / 2:
+            return 0.0
+        self._workers_cpu = now, proc.descendants_cpu(os.getpid())
+        return (self._workers_cpu[1] - before[1]) / (now - before[0]) if before else 0.0
+
+    def _pays_for_gpus(self) -> bool:
+        """One process speaks for each machine that is meant to train."""
+        return self._in_job and self._job.role in ("chief", "worker") and not identity.number("LOCAL_RANK")
+
+    def _judge_events(self) -> None:
+        for event in self._ledger.events():
+            if event.kind == "read" and len(self._models_read) < 64:
+                self._models_read[event.url] = None
+            self._has_stored = self._has_stored or event.kind != "read"
+            if event.kind == "checkpoint":
+                # The next attempt must learn of a new place, however this one ends.
+                is_new_place = self._figures.add_checkpoint(figures.Checkpoint(event.time, event.url))
+                self._store_at = 0.0 if is_new_place else min(self._store_at, self._stored_at + _STORE_GAP)
+            if self._restarts is not None:
+                self._restarts.see(event)
+        if self._restarts is not None and self._ledger.is_whole and (report := self._restarts.judge()):
+            self._say(report)
+        if losses.diverged is not None and silent.NAN not in self._said:
+            self._say(silent.nan_loss(losses.diverged))
+
+    def _say(self, report: Report, *, with_stack: bool = False) -> None:
+        if report.known_cause is not None and report.known_cause not in self._said:
+            self._said[report.known_cause] = report
+            if with_stack:
+                report.stacks = stacks.every_thread()[:1]
+            _publish(report)
+
+    def _store(self, *, running: bool) -> None:
+        """Not at the start, since a trainer may insist on making its job dir itself, or on finding it empty."""
+        self._stored_at = time.monotonic()
+        self._store_at = self._stored_at + min(max(self._age() / 20, min(_STORE_GAP, self._period)), 600.0)
+        if self._own_dir is None:
+            return
+        if is_remote(self._own_dir):
+            # An import in this thread could deadlock a fork, and a laptop that never used a bucket may have no login.
+            can_store = "mlshim._storage.gcs" in sys.modules or (self._in_job and not running)
+        else:
+            can_store = self._in_job or os.path.isdir(os.path.dirname(self._own_dir))
+        if can_store:
+            from mlshim._storage import own
+
+            with contextlib.suppress(OSError, ValueError):  # The trainer's own calls say what is wrong with a bucket.
+                path = f"{self._own_dir}/{self._identity.name}{figures.SUFFIX}"
+                own.put(path, figures.as_json(self._figures).encode(), _STORE_SECONDS)
+
+
+def _publish(report: Report) -> None:
+    from mlshim._reports.publish import publish
+
+    publish(report)
+
+
+def _awaits_data() -> bool:
+    for _, frame in zip(range(8), stacks.frames(threading.main_thread()), strict=False):
+        if frame.f_code.co_name in _AWAITING_DATA.get(os.path.basename(frame.f_code.co_filename), ()):
+            return True
+    return False
+
+
+def _resident() -> int:
+    pages = proc.read("/proc/self/statm").split()[1:2]
+    return int(pages[0]) * os.sysconf("SC_PAGE_SIZE") if pages else memory.peak() or 0
+
+
+def _own_use(uses: list[float | None]) -> float | None:
+    """A rank's own GPU, by the convention of every launcher, or else the mean of the machine's."""
+    rank = identity.number("LOCAL_RANK")
+    known = [
+        use for use in (uses[rank : rank + 1] if rank is not None and rank < len(uses) else uses) if use is not None
+    ]
+    return sum(known) / len(known) if known else None
+
+
+def _forget() -> None:
+    global _running
+    _running = None
+
+
+lifecycle.after_fork(_forget)
