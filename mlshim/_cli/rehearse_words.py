@@ -1,4 +1,4 @@
-"""Reads `mlshim rehearse`'s command line: its own options, then a gcloud command or the trainer's arguments."""
+"""Reads `mlshim rehearse`'s command line: its own options, then a command or the trainer's arguments."""
 
 from __future__ import annotations
 
@@ -11,31 +11,26 @@ from pathlib import Path
 
 from mlshim._cli.main import command_parser, use_colour
 from mlshim._core.errors import UserError
-from mlshim._jobspec import gcloud, legacy, vertex
+from mlshim._jobspec import gcloud, legacy, submissions
 from mlshim._jobspec.spec import JobSpec, Legacy, Pool, bucket_url, module_name
-from mlshim._rehearsal.rehearse import Options
+from mlshim._rehearsal.containers import Build
+from mlshim._rehearsal.options import Options
 from mlshim.findings import Finding
 
-_COMMANDS = {
-    ("ai-platform", "jobs", "submit", "training"): legacy.read,
-    ("ml-engine", "jobs", "submit", "training"): legacy.read,
-    ("ai", "custom-jobs", "create"): vertex.read,
-    ("ai", "hp-tuning-jobs", "create"): vertex.read_tuning,
-}
-_USAGE = """mlshim rehearse [OPTIONS] gcloud ai-platform jobs submit training ...
+_USAGE = """mlshim rehearse [OPTIONS] COMMAND ...
        mlshim rehearse [OPTIONS] gcloud ai custom-jobs create ...
+       mlshim rehearse [OPTIONS] gcloud ai-platform jobs submit training ...
        mlshim rehearse [OPTIONS] --package-path DIR --module-name MODULE [-- ARGS ...]"""
 _DESCRIPTION = """\
 Run a training job on this machine as the service would, and say what would go wrong.
 
-Paste your submit command unchanged after the options. The package is built, installed into a clean
-environment like the image's, and started from an empty folder, with gs:// served from this machine.
-gcloud is never run, nothing is submitted, and the trainer gets none of your credentials.
+Put your submit command unchanged after the options: a script of any kind, or a gcloud line. The job
+that it submits is caught and run, package or container, with gs:// served from this machine. Nothing
+is submitted, no Docker is needed, and the trainer gets none of your credentials.
 
 Exit status: 0 no fault, 1 a fault, 2 a mistake in the command, 3 the job could not be run to its end."""
 _EXAMPLES = (
-    "mlshim rehearse --bucket my-bucket/data=./data gcloud ai-platform jobs submit training job_1 \\",
-    "    --package-path trainer --module-name trainer.task --job-dir gs://my-bucket/job -- --epochs 1",
+    "mlshim rehearse --bucket my-bucket/data=./data python submit.py",
     "mlshim rehearse --preempt-after 30 gcloud ai custom-jobs create --display-name job --config job.yaml",
     "mlshim rehearse --package-path trainer --module-name trainer.task --job-dir gs://my-bucket/job",
 )
@@ -74,6 +69,8 @@ def parser() -> argparse.ArgumentParser:
     add("--image", metavar="NAME", help="a prebuilt image in place of the command's, such as tf-cpu.2-17.py310")
     add("--image-requirements", metavar="FILE", help="all that the image holds, such as its `pip freeze`")
     add("--image-package", action="append", default=[], metavar="REQUIREMENT", help="one more package that it holds")
+    add("--dockerfile", metavar="FILE", help="what a container's image is built from (default: ./Dockerfile)")
+    add("--build-context", metavar="DIR", help="the folder that it is built in (default: the Dockerfile's)")
     add("--python", metavar="VERSION", help="an installed Python to use in place of the job's, or its path")
 
     add = made.add_argument_group("the run").add_argument
@@ -85,23 +82,40 @@ def parser() -> argparse.ArgumentParser:
     return made
 
 
-def read(argv: Sequence[str]) -> tuple[Options, JobSpec, list[Finding]]:
+def read(argv: Sequence[str]) -> tuple[Options, JobSpec | list[str], list[Finding]]:
+    """In place of the job, the words of a command that has to be run to learn it."""
     words, own = list(argv), parser()
     valued = [flag for flag, action in own._option_string_actions.items() if action.nargs != 0]
     ends = (
         position
         for position, (before, word) in enumerate(zip(["", *words], words, strict=False))
-        if word == "--" or (os.path.basename(word) == "gcloud" and before not in valued)
+        if word == "--" or (not word.startswith("-") and before not in valued)
     )
     end = next(ends, len(words))
     options, rest = own.parse_args(words[:end]), words[end:]
     if options.preempt_after is not None and options.preempt_after >= options.time_limit:
         raise UserError(f"--time-limit, {options.time_limit:g} s, would end the job before --preempt-after: raise it")
-    if rest[:2] == ["--", "gcloud"] and not options.module_name:
+    if rest[:1] == ["--"] and not (options.module_name or options.packages) and not "".join(rest[1:2]).startswith("-"):
         del rest[0]
-    spec, warnings = (_plain(options, rest[1:]), []) if rest[:1] in ([], ["--"]) else _pasted(options, rest[1:], own)
-    if options.package_path:
-        spec = dataclasses.replace(spec, package_path=Path(os.path.abspath(os.path.expanduser(options.package_path))))
+    package_path = _absolute(options.package_path) if options.package_path else None
+    job: JobSpec | list[str] = rest
+    warnings: list[Finding] = []
+    if rest[:1] in ([], ["--"]):
+        job = _plain(options, rest[1:])
+    else:
+        for name in ("module_name", "job_dir", "packages"):
+            if getattr(options, name):
+                raise UserError(
+                    f"--{name.replace('_', '-')} before `{rest[0]}` would have no effect: set it in the command"
+                )
+        if os.path.basename(rest[0]) == "gcloud":
+            job, warnings = _pasted(rest[1:], own)
+    if package_path and isinstance(job, JobSpec):
+        job = dataclasses.replace(job, package_path=package_path)
+    build = None
+    if options.dockerfile or options.build_context:
+        file = _absolute(options.dockerfile or os.path.join(options.build_context, "Dockerfile"))
+        build = Build(file, _absolute(options.build_context) if options.build_context else file.parent)
     chosen = Options(
         options.bucket,
         options.read_only_bucket,
@@ -115,40 +129,27 @@ def read(argv: Sequence[str]) -> tuple[Options, JobSpec, list[Finding]]:
         options.time_limit,
         options.hang_after,
         use_colour(),
+        package_path,
+        build,
     )
-    return chosen, spec, warnings
+    return chosen, job, warnings
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _plain(options: argparse.Namespace, args: list[str]) -> JobSpec:
     if not options.package_path and not options.packages:
-        raise UserError("paste a gcloud submit command, or give --package-path and --module-name. --help has examples")
+        raise UserError("give a command that submits a job, or --package-path and --module-name. --help has examples")
     module, packages = module_name(options.module_name, "--module-name"), gcloud.split_list(options.packages or "")
     pool = Pool(module=module, packages=tuple(packages), args=tuple(args))
     return JobSpec("rehearsal", (pool,), output=bucket_url(options.job_dir, "--job-dir"), legacy=Legacy())
 
 
-def _pasted(
-    options: argparse.Namespace, words: list[str], own: argparse.ArgumentParser
-) -> tuple[JobSpec, list[Finding]]:
-    for name in ("module_name", "job_dir", "packages"):
-        if getattr(options, name):
-            raise UserError(f"--{name.replace('_', '-')} before `gcloud` would have no effect: set it in the command")
+def _pasted(words: list[str], own: argparse.ArgumentParser) -> tuple[JobSpec, list[Finding]]:
     ours = set(own._option_string_actions) - {*legacy.FLAGS}
     for word in words[: words.index("--")] if "--" in words else words:
         if (name := word.partition("=")[0]) in ours:
             raise UserError(f"{name} is an option of mlshim rehearse: put it before the word `gcloud`")
-    # gcloud takes its own flags anywhere, also before the command's name.
-    names: list[str] = []
-    flags: list[str] = []
-    while words and tuple(names) not in _COMMANDS and len(names) < 4:
-        word, *words = words
-        if word.startswith("-") or (flags and flags[-1] in gcloud.WIDE_FLAGS):
-            flags.append(word)
-        elif names or word not in ("alpha", "beta"):
-            names.append(word)
-    if tuple(names) not in _COMMANDS:
-        raise UserError(
-            "that gcloud command submits no training job that I can rehearse. Paste `gcloud ai-platform jobs submit "
-            "training ...`, the same with `ml-engine`, or `gcloud ai custom-jobs create ...`"
-        )
-    return _COMMANDS[tuple(names)]([*flags, *words])
+    return submissions.read(words)

@@ -65,3 +65,11 @@ def _last_command(line: str, parameters: Sequence[str]) -> list[str]:
         return []
     given = {"$0": parameters[:1], "$@": parameters[1:]}
     return [each for word in words for each in given.get(word, [word])]
+
+
+def pip_install(words: Sequence[str]) -> list[str] | None:
+    """What follows `pip install`, if that is the command."""
+    for at, word in enumerate(words[:5]):
+        if re.fullmatch(r"pip[0-9.]*", os.path.basename(word)) and "install" in words[at:]:
+            return list(words[words.index("install", at) + 1 :])
+    return None

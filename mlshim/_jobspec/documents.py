@@ -17,21 +17,21 @@ MOST_VALUES = 50_000
 MOST_DEPTH = 50
 
 
-def read_bytes(path: str | os.PathLike[str], name: str) -> bytes:
+def read_bytes(path: str | os.PathLike[str], name: str, most: int = MOST_BYTES) -> bytes:
     """`name` is how a message speaks of the file."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(most + 1)
     except (OSError, ValueError) as exc:
         raise UserError(f"cannot read {name}: {getattr(exc, 'strerror', exc)}. Is it in another folder?") from None
-    if len(data) > MOST_BYTES:
-        raise UserError(f"{name} is larger than the limit of {MOST_BYTES // 1024} KiB. Is it the right file?")
+    if len(data) > most:
+        raise UserError(f"{name} is larger than the limit of {most // 1024:,} KiB. Is it the right file?")
     return data
 
 
-def read_text(path: str | os.PathLike[str], name: str) -> str:
+def read_text(path: str | os.PathLike[str], name: str, most: int = MOST_BYTES) -> str:
     try:
-        text = read_bytes(path, name).decode("utf-8-sig")
+        text = read_bytes(path, name, most).decode("utf-8-sig")
     except UnicodeError:
         text = "\0"
     if "\0" in text:

@@ -71,6 +71,8 @@ def read(words: Sequence[str]) -> tuple[JobSpec, list[Finding]]:
     python = setting("--python-version", "pythonVersion") or (
         ("3.7" if release >= (2, 1) else "2.7") if release else None
     )
+    hardware = str([item for item in line.flags.items() if re.search("tier|machine|accelerator", item[0])])
+    hardware += str([item for item in spec.values.items() if re.search("Tier|Type|Config", item[0])])
     pool = Pool(image=image, module=module, packages=tuple(packages), args=tuple(args))
     job = JobSpec(
         name,
@@ -80,7 +82,7 @@ def read(words: Sequence[str]) -> tuple[JobSpec, list[Finding]]:
         job_dir,
         setting("--service-account", "serviceAccount"),
         study=study,
-        legacy=Legacy(runtime, python),
+        legacy=Legacy(runtime, python, bool(re.search(r"(?i)[gt]pu|accelerator|_[kpv]\d+|a2-", hardware))),
         package_path=Path(os.path.abspath(os.path.expanduser(package_path))) if package_path else None,
     )
     return job, [*line.warnings, *config.unknown(("trainingInput", "labels", "jobId")), *spec.unknown(_KEYS)]

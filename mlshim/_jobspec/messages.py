@@ -17,9 +17,9 @@ class Stopped(Exception):
         self.finding = finding
 
 
-def limit(detail: str, fix: str | None = None) -> Finding:
+def limit(detail: str, fix: str | None = None, where: str | None = None) -> Finding:
     """Something that the rehearsal cannot do and the service can, so no fault of the trainer's."""
-    return Finding("rehearsal's limit", "skip", detail, fix)
+    return Finding("rehearsal's limit", "skip", detail, fix, where)
 
 
 def some(names: Sequence[str], most: int = 4) -> str:

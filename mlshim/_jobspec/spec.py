@@ -91,6 +91,8 @@ class Legacy:
 
     runtime: str | None = None
     python: str | None = None
+    accelerated: bool = True
+    """False where the job is known to ask for no GPU or TPU."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,6 +74,20 @@ def site_packages(environment: Path) -> Path:
 def install(environment: Path, *words: str | Path, cwd: Path | None = None) -> None:
     python = environment / "bin" / "python"
     run_tool(_binary(), "pip", "install", "--quiet", "--python", python, *words, cwd=cwd or environment)
+
+
+def install_listed(
+    environment: Path, lines: Sequence[str], options: Sequence[Sequence[str]], constraints: Sequence[str], *words: str
+) -> None:
+    """Through files, which alone can hold hashes, and which keep an index's password off the command line."""
+    words += ("--prerelease=allow",) * (("--pre",) in options)
+    if any(option[0] == "--extra-index-url" for option in options):
+        words += ("--index-strategy=unsafe-best-match",)  # pip takes the best release of all indexes.
+    with tempfile.TemporaryDirectory() as folder:
+        wanted, bounds = Path(folder, "wanted.txt"), Path(folder, "bounds.txt")
+        wanted.write_text("\n".join([*(" ".join(each) for each in options if each[0] != "--pre"), *lines]), "utf-8")
+        bounds.write_text("\n".join(constraints), "utf-8")
+        install(environment, *words, "-r", wanted, "-c", bounds)
 
 
 def own_python() -> Python:

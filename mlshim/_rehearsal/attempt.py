@@ -5,13 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
-import select
 import shutil
-import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,15 +16,19 @@ from typing import Any, Literal
 
 from mlshim._core import proc
 from mlshim._core.secrets import redact
-from mlshim._rehearsal import observer
+from mlshim._jobspec import commands
+from mlshim._rehearsal import observer, view
 from mlshim._rehearsal.cluster import ReplicaPlan
 from mlshim._rehearsal.code import Code
 from mlshim._rehearsal.environment import Environment
-from mlshim._reports.output import KEPT, readable
+from mlshim._rehearsal.gcs_folder import MOUNT, GcsFolder, record, url_at
+from mlshim._rehearsal.isolation import Enclosure
+from mlshim._rehearsal.relay import Relay, show
 from mlshim.testing import LocalCloud
 from mlshim.testing._faults import Record
 
 GRACE = 30.0  # Between SIGTERM and SIGKILL, as Kubernetes has it.
+_SETTLED = 1.0
 Ending = Literal["finished", "failed", "preempted", "hung", "timed out", "interrupted"]
 
 
@@ -41,6 +41,8 @@ class Setup:
     variables: dict[str, str]
     places: dict[str, Any]
     """The settings of `observer.Places`."""
+    enclosure: Enclosure
+    gcs: GcsFolder | None = None
 
 
 @dataclass(frozen=True)
@@ -55,43 +57,46 @@ class Replica:
 
     def __init__(self, task: ReplicaPlan, stage: Setup, folder: Path, prefix: str) -> None:
         self.task, self.work, self.home, self._notes = task, folder / "work", folder / "home", folder / "notes.jsonl"
-        for name in ("work", "home", "tmp"):
-            (folder / name).mkdir(parents=True)
-        if not stage.code.installed:
-            shutil.copytree(stage.code.root, self.work, dirs_exist_ok=True)
-        self.code_root = stage.code.root if stage.code.installed else self.work
-        code = [str(self.code_root / top) for top in stage.code.tops]
-        environment = stage.environment
+        self.metrics = folder / "hypertune" / "output.metrics"
+        code = stage.code
+        for path in (self.work, self.home, folder / "tmp"):
+            path.mkdir(parents=True)
+        self.code_root = code.root if code.installed else self.work
+        if not code.installed:
+            shutil.copytree(code.root, self.work, dirs_exist_ok=True)
+            self.work /= code.workdir
+        grafts = view.grafts(self.code_root, stage.places) if code.is_image else {}
+        grafts.update({MOUNT: str(stage.gcs.folder)} if stage.gcs else {})
+        # Without a namespace, the job has such a path only where its words or variables give it.
+        shown, moved = (grafts, {}) if stage.enclosure else ({}, grafts)
+        own = [str(self.code_root / top) for top in code.tops]
+        bins = [str(stage.environment.job / "bin"), str(stage.environment.image_bin), task.env.get("PATH"), os.defpath]
         env = {
-            "PATH": os.pathsep.join([str(environment.job / "bin"), str(environment.image / "bin"), os.defpath]),
             "HOME": str(self.home),
             "TMPDIR": str(folder / "tmp"),
             "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
             "PYTHONUNBUFFERED": "1",
-            **task.env,
-            **task.pool.env,
+            **{name: view.moved(value, moved) for name, value in task.env.items()},
+            **({"PYTHONPATH": os.pathsep.join(str(self.code_root / at) for at in code.search)} if code.search else {}),
+            "PATH": os.pathsep.join(view.moved(each, moved) for each in bins if each),
+            "CLOUD_ML_HP_METRIC_FILE": str(self.metrics),
             **stage.variables,  # After the job's own, which must not lead it out of the local cloud.
-            observer.VARIABLE: json.dumps({**stage.places, "notes": str(self._notes), "code": code}),
+            observer.VARIABLE: json.dumps({**stage.places, "notes": str(self._notes), "code": own, "grafts": shown}),
         }
-        self.process = subprocess.Popen(
-            task.pool.words,
-            cwd=self.work,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
+        # The script always goes by its real path, so that tracebacks show whose it is.
+        script = task.pool.trainer.entry[:1]
+        words = [view.moved(word, grafts if word in script else moved) for word in task.pool.words]
+        if code.is_image and commands.PYTHON.fullmatch(os.path.basename(words[0])):
+            words[0] = "python"
+        self.process = stage.enclosure.start(
+            words, folder, shown, cwd=self.work, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
-        self._tail = b""
-        self._spoke = time.monotonic()
+        self.relay = Relay(self.process, prefix)
         self._detectors: dict[int, proc.StallDetector] = {}
-        self._closing = False
-        self._reader = threading.Thread(target=self._relay, args=(prefix,), daemon=True)
-        self._reader.start()
 
     @property
     def output(self) -> str:
-        return readable(self._tail)
+        return self.relay.output
 
     @property
     def running(self) -> bool:
@@ -102,30 +107,6 @@ class Replica:
         lines = self._notes.read_text(encoding="utf-8").splitlines() if self._notes.exists() else []
         return [note for note in map(json.loads, lines) if note["kind"] in kinds]
 
-    def _relay(self, prefix: str) -> None:
-        assert self.process.stdout
-        pending, in_key = b"", False
-        with self.process.stdout as pipe:
-            while True:
-                closing = self._closing
-                ready = select.select([pipe], [], [], 0.2)[0]
-                data = os.read(pipe.fileno(), 65536) if ready else b""
-                ended = not data and bool(ready or closing)
-                if data:
-                    self._tail, self._spoke = (self._tail + data)[-KEPT:], time.monotonic()
-                # Whole lines only, so that replicas don't interleave and no secret is cut in two.
-                *lines, pending = re.split(rb"(?<=[\r\n])(?!\n)|(?<=\n)", pending + data)
-                if pending and (ended or len(pending) > KEPT):
-                    lines, pending = [*lines, pending + b"\n"], b""
-                for line in (line.decode(errors="replace") for line in lines):
-                    # `redact` sees one line at a time, and a key has many.
-                    in_key = in_key and bool(re.fullmatch(r"[\w+/=]+\s*", line))
-                    if not in_key:
-                        _show(prefix + redact(line))
-                    in_key = in_key or bool(re.search(r"BEGIN [A-Z ]*PRIVATE KEY-----\s*$", line))
-                if ended:
-                    return
-
     def _trainer_pid(self) -> int:
         children = proc.descendants(self.process.pid) if self.task.pool.trainer.through_mlshim_run else []
         return children[0] if children else self.process.pid
@@ -134,22 +115,13 @@ class Replica:
         """Seconds without output, CPU time or incoming data. Sleeping is no progress here: nothing else will happen."""
         pid = self._trainer_pid()
         detector = self._detectors.setdefault(pid, proc.StallDetector(pid))
-        return min(detector.look(leaders=()), time.monotonic() - self._spoke)
+        return min(detector.look(leaders=()), time.monotonic() - self.relay.spoke)
 
     def dump_stacks(self) -> None:
-        before = self._tail
+        before = self.relay.spoke
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._trainer_pid(), observer.STACKS_SIGNAL)
-        _wait_until(lambda: self._tail is not before and time.monotonic() - self._spoke > 0.2, 3)
-
-    def close(self) -> None:
-        if self.running:
-            proc.kill_descendants(self.process.pid)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self._closing = True
-        self._reader.join(10)
+        _wait_until(lambda: self.relay.spoke != before and time.monotonic() - self.relay.spoke > 0.2, 3)
 
 
 @dataclass
@@ -163,7 +135,7 @@ class Attempt:
     killed: bool = False
     """Whether a preempted replica outlived the grace."""
     requests: list[Record] = field(default_factory=list)
-    left_in_tmp: list[str] = field(default_factory=list)
+    left_in_tmp: dict[str, Path] = field(default_factory=dict)
 
     def notes(self, *kinds: str) -> Iterator[dict[str, Any]]:
         return (note for replica in self.replicas for note in replica.notes(*kinds))
@@ -180,7 +152,7 @@ class _LogView:
             self._shown += 1
             fields = entry.get("jsonPayload") or {}
             message = entry.get("textPayload") or fields.get("message") or json.dumps(fields)
-            _show(redact(f"[Cloud Logging] {entry.get('severity', 'DEFAULT')} {message}\n"))
+            show(redact(f"[Cloud Logging] {entry.get('severity', 'DEFAULT')} {message}\n"))
 
 
 def run(tasks: Sequence[ReplicaPlan], stage: Setup, cloud: LocalCloud, folder: Path, clock: Clock) -> Attempt:
@@ -196,15 +168,24 @@ def run(tasks: Sequence[ReplicaPlan], stage: Setup, cloud: LocalCloud, folder: P
         _wind_down(attempt)
     finally:
         for replica in attempt.replicas:
-            replica.close()
-        attempt.left_in_tmp = _clear_tmp(attempt)
+            replica.relay.close()
+        attempt.left_in_tmp = _clear_tmp(attempt, folder)
     log.update()
+    if stage.gcs:
+        # Ahead of the writes, which are known only now. What the restart read after writing it is left out.
+        written = set()
+        for note in attempt.notes("mounted"):
+            if note["how"] == "write":
+                written.add(note["path"])
+            elif note["path"] not in written:
+                cloud.requests.append(record("read", url_at(note["path"]), 200 if note["found"] else 404))
+        stage.gcs.store()
     attempt.requests = cloud.requests[earlier:]
     return attempt
 
 
 def _follow(attempt: Attempt, clock: Clock, began: float, log: _LogView) -> Ending:
-    looked = began
+    looked, ended = began, 0.0
     while True:
         time.sleep(0.05)
         log.update()
@@ -213,7 +194,13 @@ def _follow(attempt: Attempt, clock: Clock, began: float, log: _LogView) -> Endi
         if attempt.culprit:
             return "failed"
         if attempt.replicas[0].process.returncode == 0:
-            return "finished"
+            # A worker that is only slower here may still be on its way to a fault.
+            ended = ended or now
+            busy = [each for each in attempt.replicas if each.running and each.task.pool.role == "worker"]
+            if now - ended >= GRACE or all(each.idle() >= _SETTLED for each in busy):
+                if not any(replica.process.poll() for replica in attempt.replicas):
+                    return "finished"
+            continue
         if clock.preempt_after is not None and now - began >= clock.preempt_after:
             return "preempted"
         if now - looked >= min(1.0, clock.hang_after / 5):
@@ -231,16 +218,20 @@ def _wind_down(attempt: Attempt) -> None:
         for replica in running:
             replica.dump_stacks()
     elif attempt.ending == "preempted":
-        _show(f"mlshim rehearse: preempting the job, with SIGTERM now and SIGKILL in {GRACE:.0f} s\n")
+        show(f"mlshim rehearse: preempting the job, with SIGTERM now and SIGKILL in {GRACE:.0f} s\n")
         for replica in running:
             replica.process.terminate()
         attempt.killed = not _wait_until(lambda: not any(replica.running for replica in running), GRACE)
 
 
-def _clear_tmp(attempt: Attempt) -> list[str]:
-    """Remove what the trainer made in the real /tmp, as the end of its machine would, and return the files' names."""
+def _clear_tmp(attempt: Attempt, folder: Path) -> dict[str, Path]:
+    """Remove what the trainer made in the real /tmp, as the end of its machine would. Returns copies of the files."""
     notes = [note for note in attempt.notes("temporary") if os.path.lexists(note["path"])]
-    files = sorted({note["path"] for note in notes if os.path.isfile(note["path"])})
+    paths = sorted({note["path"] for note in notes if os.path.isfile(note["path"])})
+    files = {path: folder / f"tmp-{number}" for number, path in enumerate(paths)}
+    for path, copy in files.items():
+        with contextlib.suppress(OSError):
+            shutil.copyfile(path, copy)
     for path in sorted({note["path"] for note in notes if note["new"]}, reverse=True):
         with contextlib.suppress(OSError):  # A folder that holds anything else stays.
             (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
@@ -252,9 +243,3 @@ def _wait_until(done: Callable[[], bool], seconds: float) -> bool:
     while not done() and time.monotonic() < deadline:
         time.sleep(0.05)
     return done()
-
-
-def _show(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # Our reader may have gone, and the trainer must not block on that.
-        sys.stderr.write(text)
-        sys.stderr.flush()

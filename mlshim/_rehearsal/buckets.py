@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -11,9 +12,11 @@ from pathlib import Path, PurePosixPath
 from mlshim._core import identity
 from mlshim._core.errors import UserError
 from mlshim._jobspec.spec import JobSpec
+from mlshim._rehearsal.observer import under
 from mlshim._storage.store import PARTS
 from mlshim.testing import LocalCloud
 from mlshim.testing._faults import Record
+from mlshim.testing._messages import Call, Reply, Request
 
 STORING = ("write", "compose", "copy", "move")
 _NAME = r"[a-z0-9](?:[a-z0-9._-]*[a-z0-9])?"
@@ -43,26 +46,51 @@ def parse_source(text: str) -> Seed:
 
 
 class SeededBuckets:
-    def __init__(self, cloud: LocalCloud, spec: JobSpec, sources: Sequence[Seed]) -> None:
+    def __init__(self, cloud: LocalCloud, sources: Sequence[Seed]) -> None:
         self.cloud, self.sources = cloud, sources
-        words = [spec.output or "", *spec.primary.packages]
-        words += [word for pool in spec.pools for word in (*pool.args, *pool.env.values())]
-        named = re.findall(rf"gs://({_NAME})(?![\w.-])", "\n".join(words))
-        self.names = sorted({*named, *(source.bucket for source in sources)})
+        self.read_only: set[str] = set()
         try:
-            for name in self.names:
-                cloud.create_bucket(name)
             for source in sources:
+                self.add(source.bucket)
                 if source.folder:
                     cloud.fill(source.url, source.folder)
         except (OSError, ValueError) as exc:
             raise UserError(f"cannot fill the buckets: {exc}") from None
+        cloud._server.wrappers.append(self._as_public)
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(bucket.name for bucket in self.cloud._store.buckets())
+
+    def add(self, name: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            self.cloud.create_bucket(name)
+
+    def add_named(self, text: str) -> None:
+        """Each bucket that `text` names exists, as the real one is taken to."""
+        for name in set(re.findall(rf"(?:gs://|(?<![\w/])/gcs/)({_NAME})(?![\w.{{$%-])", text)):
+            with contextlib.suppress(ValueError):  # The trainer will hear that there is none.
+                self.add(name)
+
+    def _as_public(self, request: Request, call: Call) -> Reply:
+        """Only the real bucket knows whether anyone may read an object. The record still shows no account."""
+        if call.op in ("read", "stat"):
+            request.account = request.account or self.cloud.account
+        return call.run()
 
     def make_read_only(self, name: str) -> None:
         name = name.removeprefix("gs://").rstrip("/")
         if name not in self.names:
             raise UserError(f"--read-only-bucket {name} is in neither the command nor a --bucket option")
+        self.read_only.add(name)
         self.cloud.deny(*(f"storage.objects.{verb}" for verb in ("create", "update", "delete")), bucket=name)
+
+    def holds(self, url: str) -> bool:
+        """Whether there is an object or a folder at `url`."""
+        try:
+            return any(under(each, [url]) for each in self.cloud.list(url))
+        except (FileNotFoundError, ValueError):
+            return False
 
     def is_filled(self, url: str) -> bool:
         """Whether the user has said what is at `url`."""
@@ -73,6 +101,12 @@ class SeededBuckets:
         made = {url_of(each) for each in requests if each.op in STORING and succeeded(each)}
         live = (url for name in self.names for url in self.cloud.list(f"gs://{name}/"))
         return [url for url in live if url in made and not url.endswith("/")]
+
+
+def words_of(spec: JobSpec) -> str:
+    """All of a job's text that may name a bucket."""
+    words = [word for pool in spec.pools for word in (*pool.words, *pool.env.values(), *pool.packages)]
+    return "\n".join([spec.output or "", *words])
 
 
 def url_of(request: Record) -> str:

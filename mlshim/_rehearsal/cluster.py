@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import re
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,12 +55,40 @@ def resize(pools: Sequence[Pool], workers: int | None) -> tuple[tuple[Pool, ...]
     return tuple(pool for pool in sized.values() if pool.count), findings
 
 
-def tasks(spec: JobSpec) -> list[ReplicaPlan]:
-    """The primary comes first."""
-    ports = iter(_free_ports(sum(pool.count for pool in spec.pools)))
+def tasks(spec: JobSpec, submitted: JobSpec | None = None) -> list[ReplicaPlan]:
+    """The primary comes first. `submitted` is the job before it was fitted to this machine."""
+    size = sum(pool.count for pool in spec.pools)
+    ports = iter(_free_ports(size + 1))
     addresses = {pool.role: [f"localhost:{next(ports)}" for _ in range(pool.count)] for pool in spec.pools}
-    describe = _vertex_task if spec.service == "vertex" else _legacy_task
-    return [describe(spec, addresses, pool, index) for pool in spec.pools for index in range(pool.count)]
+    places = [(pool, index) for pool in spec.pools for index in range(pool.count)]
+    if spec.legacy:
+        plans = [_legacy_task(spec, addresses, *place) for place in places]
+    else:
+        plans = [_vertex_task(spec, (submitted or spec).as_body()["jobSpec"], addresses, *place) for place in places]
+    master = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(next(ports))}
+    ranked = [plan for plan in plans if plan.pool.role not in ("ps", "evaluator")]
+    for rank, plan in enumerate(ranked):
+        plan.env.update(master, RANK=str(rank), WORLD_SIZE=str(len(ranked)))
+    for plan in plans:
+        plan.env.update({"CLOUD_ML_TRIAL_ID": TRIAL} if spec.study else {})
+        if not _has_gpu(spec, plan.pool):
+            plan.env["CUDA_VISIBLE_DEVICES"] = ""  # This machine's own would hide that the job has none.
+        for name, value in plan.pool.env.items():
+            plan.env[name] = _expanded(value, plan.env)
+    return plans
+
+
+def _has_gpu(spec: JobSpec, pool: Pool) -> bool:
+    return bool(pool.machine.gpus) if pool.machine else not spec.legacy or spec.legacy.accelerated
+
+
+def is_accelerated(spec: JobSpec, pool: Pool) -> bool:
+    return _has_gpu(spec, pool) or bool(pool.machine and pool.machine.has_tpu)
+
+
+def _expanded(value: str, earlier: dict[str, str]) -> str:
+    """`$(NAME)` stands for an earlier variable, if there is one, and `$$` for `$`."""
+    return re.sub(r"\$\$|\$\(([^()]*)\)", lambda at: "$" if at[1] is None else earlier.get(at[1], at[0]), value)
 
 
 def _free_ports(count: int) -> list[int]:
@@ -92,12 +121,12 @@ def _legacy_task(spec: JobSpec, addresses: dict[str, list[str]], pool: Pool, ind
     return ReplicaPlan(identity.task_name(pool.role, index, vertex=False), pool, env)
 
 
-def _vertex_task(spec: JobSpec, addresses: dict[str, list[str]], pool: Pool, index: int) -> ReplicaPlan:
+def _vertex_task(spec: JobSpec, job: object, addresses: dict[str, list[str]], pool: Pool, index: int) -> ReplicaPlan:
     names = {role: identity.pool_name(role) for role in addresses}
     cluster = {names[role]: hosts for role, hosts in addresses.items()}
-    task = {"type": names[pool.role], "index": index}
+    task = {"type": names[pool.role], "index": index, **({"trial": TRIAL} if spec.study else {})}
     env = {
-        "CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task, "job": {}, "environment": "cloud"}),
+        "CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task, "job": job, "environment": "cloud"}),
         "CLOUD_ML_JOB_ID": _VERTEX_JOB,
         "CLOUD_ML_PROJECT_ID": _VERTEX_PROJECT,
         "CLOUD_ML_REGION": spec.region or "us-central1",
@@ -113,7 +142,7 @@ def _vertex_task(spec: JobSpec, addresses: dict[str, list[str]], pool: Pool, ind
 def cloud_variables(cloud: LocalCloud) -> dict[str, str]:
     """Clients use Google's host names, as in a job, and so take the routes that they would take there."""
     return {
-        **cloud.production_env,
+        **cloud.gcloud_env,
         # On a cloud VM, the real metadata server would hand out that VM's credentials.
         **dict.fromkeys(
             ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), cloud.url.removeprefix("http://")

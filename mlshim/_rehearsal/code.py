@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlshim._jobspec.docker_context import is_tool_folder
 from mlshim._jobspec.packages import Package
 from mlshim._jobspec.spec import JobSpec
 from mlshim._rehearsal.environment import Environment
@@ -19,21 +21,67 @@ _LITTER = (".*", "__pycache__", "*.pyc", "*.egg-info")
 class Code:
     root: Path
     files: tuple[str, ...]
-    """Relative to `root`."""
+    """Relative to `root`, as are the folders below."""
     installed: bool
-    """In site-packages. Otherwise each replica starts in a copy of `root`."""
+    """In site-packages. Otherwise each replica gets a copy of `root`."""
     source: Path | None
-    """The laptop's counterpart of `root`, where there is one."""
+    """The user's folder that it came from, where there is one."""
+    is_image: bool = False
+    """Whether `root` is a container's `/`."""
+    workdir: str = ""
+    search: tuple[str, ...] = ()
+    """The further folders that modules are imported from."""
+    origins: tuple[tuple[str, Path], ...] = ()
+    """Folders with their counterparts on the laptop, where these are not `root` and `source`."""
+    fetched: tuple[str, ...] = ()
+    """Where the real image has files that this copy lacks."""
+    advice: str = ""
+    """How to bring in a file that was left out, unless the code is installed."""
     paths: dict[str, str] = field(default_factory=dict)
     """The absolute paths that are written out in the code, each with its file and line."""
+    missed: set[str] = field(default_factory=set)
+    """The files and folders that a finding has called left out."""
 
     @classmethod
     def of_folder(cls, folder: Path, source: Path | None) -> Code:
-        return cls(folder.resolve(), tuple(files_under(folder)), False, source)
+        advice = "Keep it in the trainer's folder, and out of .gitignore and .gcloudignore."
+        return cls(folder.resolve(), tuple(files_under(folder)), False, source, advice=advice)
 
     @property
     def tops(self) -> list[str]:
         return sorted({file.partition("/")[0] for file in self.files})
+
+    @property
+    def home(self) -> str:
+        """What the code is said to be left out of."""
+        return "the image" if self.is_image else "the package"
+
+    def locate(self, path: str) -> str:
+        """A path as the job's command gives it, from `root`."""
+        return posixpath.normpath(posixpath.join("/", self.workdir, path)).lstrip("/")
+
+    def shown(self, file: str) -> str:
+        """From the working directory, which is how the user thinks of it."""
+        return file.removeprefix(f"{self.workdir}/")
+
+    def import_folders(self, spec: JobSpec) -> list[str]:
+        entries = [pool.trainer.entry for pool in spec.pools if pool.trainer.entry] or [("-m",)]
+        firsts = [self.workdir if each[0] == "-m" else posixpath.dirname(self.locate(each[0])) for each in entries]
+        return list(dict.fromkeys([*firsts, *self.search]))
+
+    def on_laptop(self, file: str) -> Path | None:
+        """The user's own file or folder that would have been at `file`."""
+        if any(Path(file).is_relative_to(folder) for folder in self.fetched):
+            return None
+        pairs = self.origins or ([("", self.source)] if self.source else [])
+        found = (theirs / Path(file).relative_to(ours) for ours, theirs in pairs if Path(file).is_relative_to(ours))
+        return next(filter(os.path.exists, found), None)
+
+    def mentions(self, pattern: bytes) -> Iterator[bytes]:
+        """The contents of the files that hold `pattern`. Large ones are data."""
+        paths = (self.root / file for file in self.files)
+        texts = (path.read_bytes() for path in paths if path.is_file() and path.stat().st_size < 1 << 20)
+        return (text for text in texts if pattern in text)
 
 
 def gather(spec: JobSpec, environment: Environment, packages: Sequence[Package], scratch: Path) -> Code:
@@ -41,7 +89,8 @@ def gather(spec: JobSpec, environment: Environment, packages: Sequence[Package],
         root = scratch / "app"
         for folder in local.folders:
             shutil.copytree(local.root / folder, root / folder, ignore=_ignored, dirs_exist_ok=True)
-        return Code(root, tuple(files_under(root)), False, local.root)
+        advice = "Move it into the folder of the module that the job runs, or list its folder in extra-dirs."
+        return Code(root, tuple(files_under(root)), False, local.root, advice=advice)
     # The trainer is in whichever packages hold a module that the job runs, or were built from the user's folder.
     entries = [pool.trainer.entry for pool in spec.pools]
     tops = {entry[-1].partition(".")[0] for entry in entries if entry}
@@ -59,11 +108,7 @@ def gather(spec: JobSpec, environment: Environment, packages: Sequence[Package],
 
 
 def _ignored(folder: str, names: list[str]) -> list[str]:
-    return [name for name in names if name == "__pycache__" or _is_tool_folder(os.path.join(folder, name))]
-
-
-def _is_tool_folder(path: str) -> bool:
-    return path.endswith("/.git") or os.path.isfile(os.path.join(path, "pyvenv.cfg"))
+    return [name for name in names if is_tool_folder(os.path.join(folder, name))]
 
 
 def files_under(folder: Path) -> Iterator[str]:

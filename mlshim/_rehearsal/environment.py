@@ -11,7 +11,10 @@ import fcntl
 import hashlib
 import json
 import os
+import shlex
 import shutil
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -21,7 +24,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from mlshim._core.errors import UserError
-from mlshim._jobspec import uv
+from mlshim._jobspec import pip_files, uv
 from mlshim._jobspec.images import Image
 from mlshim._jobspec.messages import SEND_THE_WHEEL, Stopped, limit, some
 from mlshim._jobspec.packages import Package
@@ -36,7 +39,8 @@ _NO_INDEX = "Check the network, and tell uv of a private index with UV_DEFAULT_I
 @dataclass(frozen=True)
 class Environment:
     python: uv.Python
-    image: Path
+    image: Path | None
+    """None where mlshim's own environment stands in for the image."""
     job: Path
 
     @property
@@ -48,11 +52,19 @@ class Environment:
         return uv.site_packages(self.job)
 
     @property
-    def image_site(self) -> Path:
-        return uv.site_packages(self.image)
+    def image_sites(self) -> list[Path]:
+        if self.image:
+            return [uv.site_packages(self.image)]
+        # Not the folder that we were started in, which would supply the files that the job lacks.
+        folders = [Path(each).resolve() for each in sys.path if each and os.path.isdir(each)]
+        return [folder for folder in folders if folder != Path.cwd().resolve() or folder.name == "site-packages"]
+
+    @property
+    def image_bin(self) -> Path:
+        return self.image / "bin" if self.image else Path(sysconfig.get_path("scripts"))
 
     def provides(self, name: str) -> bool:
-        return any(metadata.distributions(name=name, path=[str(self.site), str(self.image_site)]))
+        return any(metadata.distributions(name=name, path=list(map(str, [self.site, *self.image_sites]))))
 
     def files_of(self, name: str) -> list[str]:
         """What one of the job's packages installed, relative to `site`."""
@@ -81,16 +93,18 @@ def cache_folder() -> Path:
 def prepare_image(image: Image, python: uv.Python, say: Callable[[str], None]) -> tuple[Path, bool]:
     """The image's layer, and whether it was in the cache."""
     description = json.dumps({"version": 1, "python": python, "requirements": image.requirements})
-    folder = cache_folder() / hashlib.sha256(description.encode()).hexdigest()[:16]
+    choices = json.dumps([image.options, image.constraints]) if image.options or image.constraints else ""
+    folder = cache_folder() / hashlib.sha256((description + choices).encode()).hexdigest()[:16]
     finished = folder / "image.json"
     with _alone(folder):
         if finished.is_file():
             return folder, True
-        say(f"installing the image's packages, once: {some(list(image.requirements), 6)}")
+        names = [line.partition(" --")[0] for line in image.requirements]
+        say(f"installing the image's packages, once: {some(names, 6)}")
         shutil.rmtree(folder, ignore_errors=True)
         try:
             uv.make_environment(python, folder)
-            _install_image(folder, image.requirements)
+            _install_image(folder, image)
         except uv.Failed as failure:
             shutil.rmtree(folder, ignore_errors=True)
             fix = (
@@ -103,14 +117,15 @@ def prepare_image(image: Image, python: uv.Python, say: Callable[[str], None]) -
     return folder, False
 
 
-def _install_image(folder: Path, requirements: Sequence[str]) -> None:
+def _install_image(folder: Path, image: Image) -> None:
+    listed = (folder, image.requirements, image.options, image.constraints)
     try:
-        uv.install(folder, *requirements)
+        uv.install_listed(*listed)
     except uv.Failed:
         # A real image's `pip freeze` is complete, and often breaks its own packages' requirements.
-        if len(requirements) < 20:
+        if len(image.requirements) < 20:
             raise
-        uv.install(folder, "--no-deps", *requirements)
+        uv.install_listed(*listed, "--no-deps")
 
 
 @contextlib.contextmanager
@@ -126,13 +141,49 @@ def _alone(folder: Path) -> Iterator[None]:
         yield
 
 
+def make_job_layer(environment: Environment) -> None:
+    site = uv.make_environment(environment.python, environment.job)
+    lines = [f"import site; site.addsitedir({str(folder)!a})\n" for folder in environment.image_sites]
+    (site / "image.pth").write_text("".join(lines), encoding="ascii")
+    shutil.copy(Path(__file__).with_name("observer.py"), site / f"{_PROBE}.py")
+    (site / "probe.pth").write_text(f"import {_PROBE}; {_PROBE}.start()\n", encoding="ascii")
+
+
+def link_scripts(environment: Environment) -> None:
+    """A script of the image's, such as torchrun, names the image's Python, which does not see the job's layer."""
+    for script in environment.image_bin.glob("*"):
+        own = environment.job / "bin" / script.name
+        with contextlib.suppress(OSError), script.open("rb") as file:
+            start = file.read(1000).split(b"\n")[:2]
+            if start[0].startswith(b"#!") and b"/python" in b"".join(start) and not os.path.lexists(own):
+                own.write_text(f'#!/bin/sh\nexec {shlex.join([str(environment.executable), str(script)])} "$@"\n')
+                own.chmod(0o755)
+
+
+def install_wanted(environment: Environment, what: str, wanted: pip_files.Wanted) -> None:
+    """One `pip install` on top of the image."""
+    lines = [Path(each.path).absolute().as_uri() if each.path else each.line for each in wanted.entries]
+    if lines:
+        with _image_visible(environment), _explained(what):
+            uv.install_listed(environment.job, lines, wanted.options, [each.text for each in wanted.constraints])
+
+
+def install_code_only(environment: Environment, packages: Sequence[Package]) -> None:
+    """Enough to read it."""
+    for package in packages:
+        _install(environment, package.path.name, "--no-deps", *_build_words(package, environment), package.path)
+
+
+def _build_words(package: Package, environment: Environment) -> list[str]:
+    in_image = package.builds_in_image and environment.provides("setuptools")
+    return ["--no-build-isolation-package", package.name] if in_image else []
+
+
 def install_job(
     environment: Environment, packages: Sequence[Package], local: LocalPackage | None, job_python: str | None
 ) -> None:
-    site = uv.make_environment(environment.python, environment.job)
-    (site / "image.pth").write_text(
-        f"import site; site.addsitedir({str(environment.image_site)!a})\n", encoding="ascii"
-    )
+    if not packages and not local:
+        return
     with _image_visible(environment):
         if local and (local.root / "setup.py").is_file():
             alone = environment.job / "setup"  # gcloud copies this one file, so only its dependencies are installed.
@@ -144,12 +195,9 @@ def install_job(
         # One by one, as the service does: a pin in one package does not bind the next.
         for package in packages:
             _check_before(package, environment, job_python)
-            in_image = ["--no-build-isolation-package", package.name] if package.builds_in_image else []
-            _install(environment, package.path.name, *in_image, package.path)
+            _install(environment, package.path.name, *_build_words(package, environment), package.path)
         for requirement in local.requirements if local else ():
             _install(environment, requirement, "--upgrade-package", requirement, "--", requirement)
-    shutil.copy(Path(__file__).with_name("observer.py"), site / f"{_PROBE}.py")
-    (site / "probe.pth").write_text(f"import {_PROBE}; {_PROBE}.start()\n", encoding="ascii")
 
 
 def _check_before(package: Package, environment: Environment, job_python: str | None) -> None:
@@ -166,8 +214,14 @@ def _check_before(package: Package, environment: Environment, job_python: str | 
 
 
 def _install(environment: Environment, what: str, *words: str | Path) -> None:
-    try:
+    with _explained(what):
         uv.install(environment.job, *words)
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
     except uv.Failed as failure:
         if failure.for_want_of_network:
             raise Stopped(limit(f"what {what} needs could not be downloaded here:\n{failure}", _NO_INDEX)) from None
@@ -181,7 +235,11 @@ def _install(environment: Environment, what: str, *words: str | Path) -> None:
 def _image_visible(environment: Environment) -> Iterator[None]:
     """uv sees one layer only. Bare records of the image's packages make it keep those that fit, as pip would."""
     site = environment.site
-    for real in environment.image_site.glob("*.dist-info"):
+    have = {each.name.partition("-")[0].lower() for each in site.glob("*.dist-info")}
+    for real in (each for folder in environment.image_sites for each in folder.glob("*.dist-info")):
+        if (name := real.name.partition("-")[0].lower()) in have:
+            continue
+        have.add(name)
         record = site / real.name
         record.mkdir()
         for name in ("METADATA", "WHEEL", "entry_points.txt"):

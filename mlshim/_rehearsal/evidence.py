@@ -12,6 +12,7 @@ from mlshim._jobspec.spec import JobSpec
 from mlshim._rehearsal.attempt import Attempt, Replica, Setup
 from mlshim._rehearsal.buckets import SeededBuckets, is_mlshims
 from mlshim._reports import output
+from mlshim._reports.text import without_reports
 from mlshim.findings import Finding
 from mlshim.testing._faults import Record
 
@@ -19,9 +20,30 @@ NOT_FOUND = re.compile(
     r"(?i)no such (?:file|object)|(?<!module)not ?found|does(?: not|n't) exist|(?:unable to|cannot|can't) open"
 )
 
-# It repeats the traceback and earlier output, which would be read twice.
-_MLSHIMS_REPORT = re.compile(r"^mlshim: .*\n(?:(?!mlshim: ).*\n)*?task \S+, \d{4}-.*\n.*", re.MULTILINE)
 _CHAINED = ("another exception occurred:", "cause of the following exception:")
+
+
+def absent_program(words: str) -> str | None:
+    """The one that a shell or `subprocess` did not find."""
+    by_shell = re.findall(r"(?m)(?:^|: )([\w.+-]+): (?:command )?not found$", words)
+    by_python = re.findall(r"(?m)No such file or directory: '([\w.+-]+)'$", words) if "_execute_child" in words else []
+    return next(reversed(by_shell + by_python), None)
+
+
+def last_words(printed: str) -> str:
+    """The last traceback, with those that are chained to it, or else the last lines."""
+    # A report repeats the traceback and earlier output, which would be read twice.
+    lines = output.split(without_reports(printed)).said[-300:]
+    lines = [re.sub(r"^\[rank\d+\]: ?", "", line) for line in lines]
+    starts = [
+        number
+        for number, (before, line) in enumerate(zip(["", *lines], lines, strict=False))
+        if line.startswith("Traceback (most recent call last)") and not before.endswith(_CHAINED)
+    ]
+    if any("ChildFailedError" in line for line in lines):  # torchrun ends with a traceback of its own.
+        starts = starts[:-1] or starts
+    ends = (at for at, line in enumerate(lines) if starts and at > starts[-1] and "elastic/multiprocessing" in line)
+    return "\n".join(lines[starts[-1] if starts else -15 : next((at for at in ends if lines[at][0] != " "), None)])
 
 
 @dataclass
@@ -30,6 +52,8 @@ class Evidence:
     stage: Setup
     buckets: SeededBuckets
     attempts: list[Attempt]
+    cut_down: bool = False
+    """Whether fewer replicas ran than the job has."""
     explained: bool = False
     """Whether some finding accounts for the trainer's failure."""
     curable: list[Finding] = field(default_factory=list)
@@ -62,16 +86,7 @@ class Evidence:
     @functools.cached_property
     def last_words(self) -> str:
         """What the replica that failed said at its end. Earlier lines are full of harmless warnings."""
-        if self.last.culprit is None:
-            return ""
-        lines = output.split(_MLSHIMS_REPORT.sub("", self.last.culprit.output)).said[-300:]
-        # The last traceback, with those that are chained to it.
-        starts = [
-            number
-            for number, (before, line) in enumerate(zip(["", *lines], lines, strict=False))
-            if line.startswith("Traceback (most recent call last)") and not before.endswith(_CHAINED)
-        ]
-        return "\n".join(lines[starts[-1] if starts else -15 :])
+        return last_words(self.last.culprit.output) if self.last.culprit else ""
 
     def notes(self, *kinds: str) -> Iterator[dict[str, Any]]:
         return (note for attempt in self.attempts for note in attempt.notes(*kinds))
@@ -87,9 +102,9 @@ class Evidence:
             self.curable.append(finding)
         return finding
 
-    def at(self, where: str | None) -> str:
-        """A place in the trainer's code, for the end of a sentence."""
+    def at(self, where: str | None) -> str | None:
+        """A place in the trainer's code, as the user knows it."""
         for replica in self.replicas:
             if where and where.startswith(f"{replica.code_root}/"):
-                return f" (at {where.removeprefix(f'{replica.code_root}/')})"
-        return ""
+                return self.stage.code.shown(where.removeprefix(f"{replica.code_root}/"))
+        return None

@@ -10,10 +10,14 @@ from mlshim._jobspec.messages import limit, some
 from mlshim._rehearsal.attempt import GRACE
 from mlshim._rehearsal.buckets import STORING, is_mlshims, succeeded, url_of
 from mlshim._rehearsal.evidence import NOT_FOUND, Evidence
+from mlshim._rehearsal.gcs_folder import MOUNT, record, url_at
 from mlshim._rehearsal.observer import under
 from mlshim.findings import Finding
+from mlshim.testing._server import BLOCKED
 
-_NETWORK_WORDS = ("Blocked by mlshim's", "Tunnel connection failed", "ProxyError", "CONNECT tunnel failed")
+_NETWORK_WORDS = (BLOCKED, "Tunnel connection failed", "ProxyError", "CONNECT tunnel failed")
+# What native code says in a network namespace.
+NO_NETWORK = ("Network is unreachable", "failure in name resolution", "Could not resolve host", "DNS resolution failed")
 _CHECKPOINT = re.compile(
     r"(?i)ckpt|checkpoint|snapshot|/variables/|(model|weights|state)[^/]*$|\.(pth?|h5|keras|safetensors)$"
 )
@@ -36,6 +40,8 @@ def _blocked(evidence: Evidence) -> Iterator[Finding]:
             "A job can reach the internet, and a rehearsal reaches no other host",
             "To rehearse past it, keep the files in a bucket and serve them with --bucket NAME=DIR.",
         )
+    if evidence.stage.enclosure and not evidence.explained and evidence.blame(*NO_NETWORK):
+        yield limit("the trainer tried to reach another host. A job can, and a rehearsal cannot")
     for tool in re.findall(r"(?:^|[ '])(gsutil|gcloud)(?:: (?:command )?not found|'$)", evidence.last_words, re.M)[:1]:
         evidence.blame(tool)
         yield limit(f"the trainer runs {tool}, which a rehearsal does not provide", "Copy with `mlshim.fs.copy`.")
@@ -58,6 +64,20 @@ def _refused(evidence: Evidence) -> Iterator[Finding]:
 def _missing(evidence: Evidence) -> Iterator[Finding]:
     buckets, output = evidence.buckets, evidence.spec.output
     absent = [each for each in evidence.requests if each.status == 404 and each.bucket]
+    written = {note["path"] for note in evidence.notes("mounted") if note["how"] == "write"}
+    for path in re.findall(rf"(?<![\w/]){MOUNT}/[^\s'\";:,]+", evidence.last_words) if evidence.stage.gcs else ():
+        if evidence.stage.enclosure and path not in written and not buckets.holds(url_at(path)):
+            absent.append(record("read", url_at(path), 404))
+    public = [each for each in evidence.requests if each.op == "read" and each.client != "mount" and not each.account]
+    if urls := list(dict.fromkeys(url_of(each) for each in public if succeeded(each))):
+        detail = f"the trainer read {some(urls)} without credentials, which works only for a public object"
+        yield limit(detail, "For a private one, use its gs:// URL.")
+    # An HTTP client's error may name no address.
+    for each in [each for each in public if each in absent and not buckets.is_filled(url_of(each))][-1:]:
+        if evidence.blame("404", str(each.name)):
+            fix = f"Serve it from a local folder with --bucket {url_of(each).removeprefix('gs://').rpartition('/')[0]}=DIR."
+            yield limit(f"the trainer downloads {url_of(each)}, and a rehearsal reaches no real bucket", fix)
+            return
     for name in sorted({str(each.bucket) for each in absent} - set(buckets.names)):
         evidence.blame(name)
         yield limit(f"the trainer uses gs://{name}, which the command does not name", f"Add --bucket {name}=DIR.")
@@ -134,4 +154,6 @@ def preemption(evidence: Evidence) -> Iterator[Finding]:
     else:
         detail = f"the restart did not read back {some(checkpoints or sorted(kept), 2)}, stored before {when}"
         fix = "At the start, look for the checkpoint with `mlshim.fs.exists` or `tf.io.gfile.exists`, and load it."
-        yield Finding("preemption", "fail" if checkpoints and last.ending == "finished" else "warn", detail, fix)
+        # What native code reads under /gcs goes unseen.
+        sure = checkpoints and last.ending == "finished" and not any(each.client == "mount" for each in first.requests)
+        yield Finding("preemption", "fail" if sure else "warn", detail, fix)

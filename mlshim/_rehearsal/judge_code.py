@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import posixpath
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from mlshim._jobspec import uv
 from mlshim._jobspec.messages import SEND_THE_WHEEL, limit, some
@@ -14,8 +15,9 @@ from mlshim._jobspec.spec import JobSpec
 from mlshim._jobspec.versions import check_versions
 from mlshim._rehearsal.code import Code, files_under
 from mlshim._rehearsal.environment import Environment
+from mlshim._rehearsal.observer import under
 from mlshim._reports.causes import diagnose
-from mlshim._reports.import_errors import explain_missing
+from mlshim._reports.import_errors import explain_in_code, explain_missing
 from mlshim.findings import Finding
 
 # What makes pip choose releases of Google's libraries that accept a pinned protobuf.
@@ -24,9 +26,9 @@ _GOOGLE_LIBRARIES = ("google-cloud-storage", "google-cloud-logging")
 
 def versions(environment: Environment) -> Iterator[Finding]:
     """The conflicts that the job's installation brought. An image's own are not the trainer's to mend."""
-    version, image = environment.python.version, str(environment.image_site)
-    before = {finding.detail for finding in check_versions([image], version)[1:]}
-    summary, *conflicts = check_versions([str(environment.site), image], version)
+    version, image = environment.python.version, list(map(str, environment.image_sites))
+    before = {finding.detail for finding in check_versions(image, version)[1:]}
+    summary, *conflicts = check_versions([str(environment.site), *image], version)
     yield summary
     conflicts = [finding for finding in conflicts if finding.detail not in before]
     beside = ", ".join(f'"{name}"' for name in _GOOGLE_LIBRARIES if environment.provides(name))
@@ -41,35 +43,56 @@ def versions(environment: Environment) -> Iterator[Finding]:
         yield Finding("protobuf", "warn", detail, f"List {beside} beside the pin, so that pip picks releases that fit.")
 
 
-def scan(spec: JobSpec, python: str | Path, code: Code, scratch: Path) -> tuple[list[Finding], dict[str, str]]:
-    """What is wrong with the imports and the syntax, and the value of `Code.paths`."""
+class Scanned(NamedTuple):
+    problems: list[dict[str, Any]]
+    paths: dict[str, str]
+    """The value of `Code.paths`."""
+    python: str
+    failure: str | None = None
+
+    @property
+    def missing(self) -> set[str]:
+        return {problem["missing"] for problem in self.problems if "missing" in problem}
+
+
+def scan(spec: JobSpec, python: str | Path, code: Code, scratch: Path) -> Scanned:
     entries = [pool.trainer.entry for pool in spec.pools if pool.trainer.entry]
-    script_folders = [str((code.root / entry[0]).parent) for entry in entries if entry[0] != "-m"]
     request = {
         "root": str(code.root),
         "files": [file for file in code.files if file.endswith(".py")],
-        "entries": entries,
-        "path": [] if code.installed else script_folders or [str(code.root)],
+        "entries": [entry if entry[0] == "-m" else [code.locate(entry[0])] for entry in entries],
+        "folders": code.import_folders(spec),
+        "installed": code.installed,
     }
     (scratch / "scan.json").write_text(json.dumps(request), encoding="utf-8")
     try:
         # -I keeps our folder off the path, where its modules would pass for the trainer's dependencies.
         answer = uv.run_tool(python, "-IB", Path(__file__).with_name("scan.py"), "scan.json", cwd=scratch)
     except uv.Failed as failure:
-        return [limit(f"the trainer's imports could not be checked ahead of the run:\n{failure}")], {}
-    found = json.loads(answer.splitlines()[-1])
-    return list(_judged(found["problems"], found["python"], code)), found["paths"]
+        return Scanned([], {}, "", str(failure))
+    return Scanned(**json.loads(answer.splitlines()[-1]))
 
 
-def _judged(problems: list[dict[str, Any]], python: str, code: Code) -> Iterator[Finding]:
+def judged(scanned: Scanned, spec: JobSpec, code: Code, *, as_the_image: bool) -> Iterator[Finding]:
+    """What is wrong with the imports and the syntax. Without `as_the_image`, a library may be missing only here."""
+    if scanned.failure:
+        yield limit(f"the trainer's imports could not be checked ahead of the run:\n{scanned.failure}")
     said = set()
-    for problem in sorted(problems, key=lambda problem: not problem["certain"]):
-        check, cause, fix = _bad_syntax(problem, python) if "syntax" in problem else _bad_import(problem, code)
-        status: Literal["fail", "warn"] = "fail" if problem["certain"] else "warn"
-        place = f"{problem['file']}:{problem['line']}" + ("" if problem["certain"] else ", which may never run")
-        if (key := (cause, "syntax" in problem and place)) not in said:
-            said.add(key)
-            yield Finding(check, status, f"{cause} (at {place})", fix)
+    for problem in sorted(scanned.problems, key=lambda problem: not problem["certain"]):
+        if "syntax" in problem:
+            check, cause, fix = _bad_syntax(problem, scanned.python)
+            found = Finding(check, "fail", cause, fix)
+        else:
+            frame = f'  File "{code.root / problem["file"]}", line {problem["line"]}\n    {problem["text"]}\n'
+            found = missing_module(problem["missing"], frame, spec, code, as_the_image=as_the_image)
+        found = dataclasses.replace(found, where=f"{code.shown(problem['file'])}:{problem['line']}")
+        if (key := (found.cause, "syntax" in problem and found.where)) in said:
+            continue
+        said.add(key)
+        if problem["certain"]:
+            yield found
+        elif not found:
+            yield dataclasses.replace(found, status="warn", fix=f"That line may never run. {found.fix or ''}".strip())
 
 
 def _bad_syntax(problem: dict[str, Any], python: str) -> tuple[str, str, str | None]:
@@ -79,33 +102,39 @@ def _bad_syntax(problem: dict[str, Any], python: str) -> tuple[str, str, str | N
     return "syntax", cause, "Rewrite the line for the job's Python. It may be Python 2, or newer than the image's."
 
 
-def _bad_import(problem: dict[str, Any], code: Code) -> tuple[str, str, str | None]:
-    frame = f'  File "{code.root / problem["file"]}", line {problem["line"]}\n    {problem["text"]}\n'
-    return "missing-module", *missing_module(problem["missing"], frame, code)
-
-
-def on_laptop(module: str, code: Code) -> Path | None:
+def on_laptop(module: str, spec: JobSpec, code: Code) -> Path | None:
     """The file or folder of one of the user's own modules."""
-    if not code.source:
-        return None
-    path = code.source.joinpath(*module.split("."))
-    return path if path.with_suffix(".py").is_file() or any(path.glob("**/*.py")) else None
+    for folder in code.import_folders(spec):
+        stem = posixpath.join(folder, *module.split("."))
+        for path in filter(None, map(code.on_laptop, (f"{stem}.py", stem))):
+            if path.suffix == ".py" or any(path.glob("**/*.py")):
+                code.missed.update((stem, f"{stem}.py"))
+                return path
+    return None
 
 
-def missing_module(module: str, traceback: str, code: Code) -> tuple[str, str]:
+def missing_module(module: str, traceback: str, spec: JobSpec, code: Code, *, as_the_image: bool) -> Finding:
     """As in a crash report, but the laptop's folder can be consulted."""
-    if module == "mlshim":
-        return "mlshim is not installed where the job runs", SEND_THE_WHEEL
-    if not (path := on_laptop(module, code)):
+    if path := on_laptop(module, spec, code):
+        cause = f"{module} was left out of {code.home}" + " that the job installed" * code.installed
+        if not code.installed:
+            fix = code.advice
+        elif "." not in module and not path.is_dir():
+            fix = f'Move it into the package, or add py_modules=["{module}"] to setup.py.'
+        else:
+            fix = packaging_advice(code)
+    elif in_code := explain_in_code(module, traceback):
+        cause, fix = in_code
+    elif not as_the_image:
+        fix = "If the image has it, install it here too, or give the image's contents with --image-requirements."
+        return limit(f"{module} is not installed here, and whether the image has it is unchecked", fix)
+    elif module == "mlshim":
+        cause, fix = "mlshim is not installed where the job runs", SEND_THE_WHEEL
+    else:
         cause, fix = explain_missing(module, traceback)
-        unlisted = "is not installed" in cause
-        return cause, fix + " If the image has it, say so with --image-package." * unlisted
-    cause = f"{module} was left out of the package that the job installed"
-    if not code.installed:
-        return cause, "Move it into the folder of the module that the job runs, or list its folder in extra-dirs."
-    if "." not in module and not path.is_dir():
-        return cause, f'Move it into the package, or add py_modules=["{module}"] to setup.py.'
-    return cause, packaging_advice(code)
+        fix = "Install it in the image." if code.is_image else fix
+        fix += " If the image has it, say so with --image-package."
+    return Finding("missing-module", "fail", cause, fix)
 
 
 def packaging_advice(code: Code) -> str:
@@ -118,7 +147,7 @@ def packaging_advice(code: Code) -> str:
 def data_advice(file: str, code: Code) -> str:
     top, _, rest = file.partition("/")
     if not code.installed:
-        return "Move it into the folder of the module that the job runs, or list its folder in extra-dirs."
+        return code.advice
     if top not in code.tops or not rest:
         return "Only files inside the package are installed. Move it there and list it in package_data in setup.py."
     return f'Add package_data={{"{top}": ["{rest}"]}} to setup.py, or keep the file in the bucket.'
@@ -131,11 +160,10 @@ def left_out(spec: JobSpec, code: Code) -> list[str]:
     return [path for file in files_under(folder) if (path := f"{folder.name}/{file}") not in code.files]
 
 
-def unused_left_out(spec: JobSpec, code: Code, reported: str) -> Iterator[Finding]:
-    """Warnings for what this run did not miss, though a longer one might. `reported` is the other findings' text."""
-    files = [file for file in left_out(spec, code) if file not in reported]
+def unused_left_out(spec: JobSpec, code: Code) -> Iterator[Finding]:
+    """Warnings for what this run did not miss, though a longer one might."""
+    files = [file for file in left_out(spec, code) if not under(file, code.missed)]
     modules = [file for file in files if file.endswith(".py") and "test" not in file]
-    modules = [file for file in modules if f"{file.rpartition('/')[0].replace('/', '.')} was left out" not in reported]
     if modules:
         yield Finding("package", "warn", f"the package leaves out {some(modules)}", packaging_advice(code))
     sources = b"\n".join((code.root / file).read_bytes() for file in code.files if file.endswith(".py"))

@@ -25,7 +25,7 @@ SYSTEM = (
     *("/var/lib", "/var/run", "/var/cache", "/System", "/Library", "/private/etc", "/private/var/db"),
 )
 TEMPORARY = ("/tmp", "/var/tmp", "/usr/tmp", "/private/tmp")
-_EVERYWHERE = ("/", "/home", "/root", "/mnt", "/var", "/var/log", *TEMPORARY)
+EVERYWHERE = ("/", "/home", "/root", "/mnt", "/var", "/var/log", *TEMPORARY)
 _LOOPBACK = (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 _LOOKING = ("read", "list", "stat")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -49,7 +49,7 @@ def under(path: str, folders: Any) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
-def _above(path: str, folders: Any) -> bool:
+def above(path: str, folders: Any) -> bool:
     return any(under(folder, [path]) for folder in folders)
 
 
@@ -68,11 +68,11 @@ class Places:
         self.began: float = settings["began"]
         self.job: list[str] = settings["job"]
         self.python: list[str] = settings["python"]
-        self.users: list[str] = [folder for folder in settings["users"] if folder not in _EVERYWHERE]
+        self.users: list[str] = [folder for folder in settings["users"] if folder not in EVERYWHERE]
 
     def is_laptops(self, path: str) -> bool:
         """Whether something is at this absolute path only because this is the user's machine."""
-        if under(path, self.job) or path in _EVERYWHERE or _above(path, (*self.job, *self.python)):
+        if under(path, self.job) or path in EVERYWHERE or above(path, (*self.job, *self.python)):
             return False
         if under(path, self.python):
             return False
@@ -86,7 +86,7 @@ class Places:
 
     def may_write(self, path: str) -> bool:
         """Outside the job's own folders, only where nobody keeps anything."""
-        if under(path, self.users) or _above(path, (*self.users, *self.job)):
+        if under(path, self.users) or above(path, (*self.users, *self.job)):
             return False
         return under(path, (*TEMPORARY, "/dev", "/proc"))
 
@@ -96,6 +96,7 @@ class _Probe:
         self.places = Places(settings)
         self.notes: str = settings["notes"]
         self.code: list[str] = settings["code"]
+        self.grafts: dict[str, str] = settings["grafts"]
         self.said: set[str] = set()
         self.local = threading.local()
 
@@ -111,11 +112,18 @@ class _Probe:
             except OSError:
                 pass  # The rehearsal is over.
 
+    def real(self, path: str) -> str:
+        """Where a path that only the job has is kept."""
+        for graft, source in self.grafts.items():
+            if under(path, [graft]):
+                return source + path[len(graft) :]
+        return path
+
     def caller(self, direct: bool = False) -> str | None:
         """The trainer's line that led here. With `direct`, only if no library but Python's or mlshim lies between."""
         frame: Any = sys._getframe(1)
         while frame:
-            file = frame.f_code.co_filename
+            file = self.real(frame.f_code.co_filename)
             if under(file, self.code):
                 return f"{file}:{frame.f_lineno}"
             if direct and "/site-packages/" in file and "/site-packages/mlshim/" not in file and file != __file__:
@@ -164,6 +172,11 @@ class _Probe:
             return
         path = given if given.startswith("/") else os.path.join(os.getcwd(), given)
         path = "/" + os.path.normpath(path).lstrip("/")
+        if "/gcs" in self.grafts and under(path, ["/gcs"]):
+            if how in ("read", "write"):
+                self.note("mounted", path=path, how=how, found=_exists(path))
+            return
+        path = self.real(path)
         if under(path, self.places.job):
             asked = not given.startswith("/") or under(path, self.code)
             if asked and how in _LOOKING and "__pycache__" not in path and not _exists(path):
@@ -234,7 +247,7 @@ class _Probe:
         modules = flags.flags_by_module_dict() if flags is not None else ()
         # Importing TensorFlow defines flags too. absl files the main module's under its path.
         files = [getattr(sys.modules.get(module), "__file__", None) or module for module in modules]
-        if any(under(file, self.code) for file in files):
+        if any(under(self.real(file), self.code) for file in files):
             used = [f"--{no}{name}" for name in flags if flags[name].present for no in ("", "no")]
             # With `known_only`, absl passes over a flag that is spelled otherwise than it was defined.
             left = [name for name in _flag_names(sys.argv[1:]) if name[2:] not in flags]

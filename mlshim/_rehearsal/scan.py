@@ -1,7 +1,8 @@
 """Reads the trainer's code without running it, so that one rehearsal finds every bad import and not just the first.
 
 This runs as a script under the job's Python (3.7 or later), whose grammar and packages are the ones that count.
-Its one argument is a JSON file with the code's `root`, its `files` and the `entries` that the job starts from.
+Its one argument is a JSON file with the code's `root`, its `files`, the `folders` among them that are imported
+from, and the `entries` that the job starts from.
 """
 
 from __future__ import annotations
@@ -41,16 +42,28 @@ def _modules(statement: ast.Import | ast.ImportFrom, package: str) -> list[tuple
     return [(base, [alias.name for alias in statement.names if alias.name != "*"])]
 
 
+def _decoded(source: bytes) -> str:
+    try:
+        return importlib.util.decode_source(source)
+    except (SyntaxError, UnicodeError):
+        return ""  # That is the problem which is being reported.
+
+
 class _Scan:
-    def __init__(self, root: str, files: list[str]) -> None:
-        self.root, self.files = root, set(files)
+    def __init__(self, root: str, files: list[str], folders: list[str]) -> None:
+        self.root, self.files, self.folders = root, set(files), folders
         self.seen: dict[str, bool] = {}
         self.paths: dict[str, str] = {}
         self.problems: dict[tuple[str, int, str], dict[str, Any]] = {}
 
     def file_of(self, module: str) -> str | None:
-        stem = module.replace(".", "/")
-        return next((file for file in (f"{stem}/__init__.py", f"{stem}.py") if file in self.files), None)
+        stems = [os.path.normpath(os.path.join(folder, *module.split("."))) for folder in self.folders]
+        files = (file for stem in stems for file in (f"{stem}/__init__.py", f"{stem}.py"))
+        return next((file for file in files if file in self.files), None)
+
+    def package_of(self, file: str) -> str:
+        paths = (os.path.relpath(os.path.dirname(file) or ".", folder or ".") for folder in self.folders)
+        return next((path for path in paths if not path.startswith("..")), "").strip(".").replace("/", ".")
 
     def missing_part(self, module: str, names: list[str]) -> str | None:
         """Libraries make up submodules as they load, so only namespaces and the trainer's packages are looked into."""
@@ -99,7 +112,7 @@ class _Scan:
             if isinstance(text, str) and text.startswith("/") and "\0" not in text:
                 self.paths.setdefault(text, f"{file}:{vars(node)['lineno']}")
         for statement, always in _imports(tree):
-            for module, names in _modules(statement, os.path.dirname(file).replace("/", ".")):
+            for module, names in _modules(statement, self.package_of(file)):
                 missing = self.missing_part(module, names)
                 if missing:
                     self.report(file, statement.lineno, certain and always, source, missing=missing)
@@ -107,7 +120,7 @@ class _Scan:
                     self.reach(each, certain and always)
 
     def report(self, file: str, line: int, certain: bool, source: bytes, **what: object) -> None:
-        text = b"".join(source.splitlines()[line - 1 : line]).decode(errors="replace").strip()
+        text = "".join(_decoded(source).split("\n")[line - 1 : line]).strip()
         facts = {key: str(value) for key, value in what.items()}
         self.problems[file, line, str(facts)] = {"file": file, "line": line, "text": text, "certain": certain, **facts}
 
@@ -116,8 +129,9 @@ def main() -> None:
     with open(sys.argv[1], encoding="utf-8") as stream:
         request = json.load(stream)
     warnings.simplefilter("ignore")
-    sys.path[:0] = request["path"]
-    scan = _Scan(request["root"], request["files"])
+    if not request["installed"]:
+        sys.path[:0] = [os.path.join(request["root"], folder) for folder in request["folders"]]
+    scan = _Scan(request["root"], request["files"], request["folders"])
     for entry in request["entries"]:
         if entry[0] == "-m":
             scan.reach(f"{entry[-1]}.__main__", True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlshim._core.secrets import redact
 from mlshim._core.text import encodable
-from mlshim._rehearsal import judge_cloud, judge_code, judge_ending, judge_flags, judge_paths
+from mlshim._rehearsal import judge_cloud, judge_code, judge_ending, judge_flags, judge_paths, judge_tuning
 from mlshim._rehearsal.evidence import Evidence
 from mlshim.findings import Finding, as_text
 
@@ -30,11 +30,11 @@ def judge(evidence: Evidence, before: Sequence[Finding], *, preempted: bool, log
     found += [] if logs_writer else [judge_cloud.without_logs_writer(evidence)]
     found += judge_cloud.preemption(evidence) if preempted else []
     found += judge_ending.findings(evidence, tuple(found))
-    reported = "\n".join(finding.detail for finding in found)
-    found += judge_code.unused_left_out(evidence.spec, evidence.stage.code, reported)
+    found += judge_tuning.findings(evidence)
+    found += judge_code.unused_left_out(evidence.spec, evidence.stage.code)
     # What reading the code made a warning, running it may have made a fault.
-    faults = tuple(finding.detail.partition(" (at ")[0] + " (at " for finding in found if not finding)
-    return [each for each in dict.fromkeys(found) if each.status != "warn" or not each.detail.startswith(faults)]
+    faults = {(finding.check, finding.cause) for finding in found if not finding}
+    return [each for each in dict.fromkeys(found) if each.status != "warn" or (each.check, each.cause) not in faults]
 
 
 def conclude(findings: Sequence[Finding], evidence: Evidence | None, *, colour: bool) -> Outcome:
@@ -70,10 +70,12 @@ def _objects(evidence: Evidence) -> str:
 
 def _with_mlshim_run(evidence: Evidence) -> str | None:
     spec = evidence.spec
-    if not evidence.curable or not spec.primary.module:
+    if not evidence.curable:
         return None
-    module = shlex.quote(spec.primary.module)
-    if spec.service == "ai-platform":
+    module = shlex.quote(spec.primary.module or "")
+    if not spec.primary.module:
+        change = "mlshim installed in the image, and `mlshim run` in front of the command"
+    elif spec.service == "ai-platform":
         change = f"--packages MLSHIM_WHEEL --module-name mlshim -- run -m {module} ARGS"
     else:
         packages = "extra-packages=MLSHIM_WHEEL" if spec.local_package else "--python-package-uris=MLSHIM_WHEEL,..."

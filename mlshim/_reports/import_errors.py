@@ -34,6 +34,11 @@ def distribution_of(module: str) -> str:
 
 def explain_missing(module: str, before: str) -> tuple[str, str]:
     """The cause and the fix for "No module named `module`", given the traceback that led up to it."""
+    return explain_in_code(module, before) or _not_installed(module, before)
+
+
+def explain_in_code(module: str, before: str) -> tuple[str, str] | None:
+    """The same, but None where installing something could mend it."""
     file, source = _importer(module, before.rpartition("Traceback (most recent call last):")[2])
     top, folder = module.partition(".")[0], os.path.dirname(file)
     package = _package_of(folder) if file else ""
@@ -50,6 +55,12 @@ def explain_missing(module: str, before: str) -> tuple[str, str]:
             f"{module} was left out of the package that the job installed",
             "Give each of its folders an __init__.py, and use `packages=find_packages()` in setup.py.",
         )
+    return None
+
+
+def _not_installed(module: str, before: str) -> tuple[str, str]:
+    file, source = _importer(module, before.rpartition("Traceback (most recent call last):")[2])
+    top = module.partition(".")[0]
     name = _DISTRIBUTIONS.get(module) or (module.replace(".", "-") if top == "google" else None)
     if name is None and top != module:
         return (

@@ -50,6 +50,11 @@ def report_text(report: Report) -> str:
     return "\n\n".join(blocks).rstrip() + "\n"
 
 
+def without_reports(output: str) -> str:
+    """A process's output, less what `report_text` gave it to print."""
+    return re.sub(r"(?m)^mlshim: .*\n(?:(?!mlshim: ).*\n)*?task [^,\s]+(?:, rank \d+)?, \d{4}-.*\n.*", "", output)
+
+
 def _advice(report: Report) -> list[str]:
     return [f"{label}: {text}" for label, text in (("Fix", report.fix), ("Where", report.where)) if text]
 

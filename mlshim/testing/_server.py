@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import http
 import http.server
 import select
@@ -22,6 +24,7 @@ from mlshim.testing._messages import Call, Refusal, Reply, Request, json_error
 from mlshim.testing._wire import IncomingBody, Pace
 
 Router = Callable[[Request], Call | None]
+BLOCKED = "Blocked by mlshim's local cloud, which reaches no other host"
 _FAULT_REASONS = {401: "authError", 403: "forbidden", 404: "notFound", 412: "conditionNotMet", 429: "rateLimitExceeded"}
 
 
@@ -35,34 +38,44 @@ class Server:
         self.bandwidth: float | None = None
         self.stopping = threading.Event()
         self._connections: dict[threading.Thread, socket.socket] = {}
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        self._listener.setblocking(False)
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.wrappers: list[Callable[[Request, Call], Reply]] = []
+        """Each is asked in place of a call's `run`, and calls that itself."""
         self._wake, self._woken = socket.socketpair()
-        self._acceptor = threading.Thread(target=self._accept, name="local-cloud", daemon=True)
-        self._acceptor.start()
+        self._acceptors: dict[socket.socket, threading.Thread] = {}
+        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.listen(listener)
+
+    def listen(self, listener: socket.socket) -> None:
+        """A further listener has the same address in another network namespace."""
+        listener.setblocking(False)
+        self._acceptors[listener] = threading.Thread(
+            target=self._accept, args=(listener,), name="local-cloud", daemon=True
+        )
+        self._acceptors[listener].start()
 
     def stop(self) -> None:
         self.stopping.set()
         self._wake.send(b"!")
-        self._acceptor.join()
+        for thread in self._acceptors.values():
+            thread.join()
         connections = self._connections.copy()
-        for connection in (self._listener, *connections.values()):
+        for connection in (*self._acceptors, *connections.values()):
             _hang_up(connection)
         self.faults.clear()
         deadline = time.monotonic() + 2  # A test's own function may be holding a request up.
         for thread in connections:
             thread.join(max(0.0, deadline - time.monotonic()))
-        for own in (self._listener, self._wake, self._woken):
+        for own in (*self._acceptors, self._wake, self._woken):
             own.close()
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         with selectors.DefaultSelector() as selector:
-            selector.register(self._listener, selectors.EVENT_READ)
+            selector.register(listener, selectors.EVENT_READ)
             selector.register(self._woken, selectors.EVENT_READ)
             while selector.select() and not self.stopping.is_set():
                 try:
-                    connection, _ = self._listener.accept()
+                    connection, _ = listener.accept()
                 except OSError:  # The client has gone, or we are out of descriptors for now.
                     self.stopping.wait(0.01)
                     continue
@@ -120,8 +133,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.cloud.blocked.append(host)
         self.close_connection = True
         # Clients show only the status line of a failed CONNECT, so that has to carry the explanation.
-        explanation = b"Blocked by mlshim's local cloud, which reaches no other host"
-        self.wfile.write(b"HTTP/1.1 403 %s\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % explanation)
+        self.wfile.write(b"HTTP/1.1 403 %s\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % BLOCKED.encode())
 
     def _handle(self) -> None:
         target = urlsplit(self.path)
@@ -141,6 +153,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         query = dict(parse_qsl(target.query, keep_blank_values=True, errors="surrogateescape"))
         request = Request(self.command, origin, target.path, query, target.query, self.headers, body, account)
         call = self._route(request)
+        for wrapper in self.cloud.wrappers:
+            call = dataclasses.replace(call, run=functools.partial(wrapper, request, call))
         record.op, record.bucket, record.name = call.op, call.bucket, call.name
         self.cloud.requests.append(record)
         if self.cloud.latency:

@@ -198,6 +198,7 @@ def test_a_large_cluster_is_cut_down_and_says_so_unless_workers_is_given():
         (ONE_POOL, "3.10", {"tensorflow==2.17.1", "protobuf==3.20.3", "google-cloud-storage==2.14.0"}),
         (ONE_POOL.replace("tf-cpu.2-17.py310", "pytorch-gpu.2-4.py310"), "3.10", {"torch==2.4.*", "protobuf==3.20.3"}),
         (ONE_POOL.replace("tf-cpu.2-17.py310", "tf-gpu.2-8"), "3.7", {"tensorflow==2.8.*", "protobuf<3.21"}),
+        (ONE_POOL.replace("tf-cpu.2-17.py310", "tf-tpu.2-15.cp310"), "3.10", {"tensorflow==2.15.*"}),
         (ONE_POOL.replace("tf-cpu.2-17.py310", "sklearn-cpu.1-6"), None, {"scikit-learn==1.6.*"}),
         (f"{STAGED} --runtime-version 2.11", "3.7", {"tensorflow==2.11.*"}),
         (f"{STAGED} --runtime-version 1.4", "2.7", {"tensorflow==1.4.*"}),
@@ -240,8 +241,10 @@ def test_a_python_that_pyenv_hides_behind_a_refusing_shim_is_found(tmp_path, mon
 @pytest.mark.parametrize(
     ("command", "config", "advice"),
     [
-        ("", None, "paste a gcloud submit command"),
+        ("", None, "give a command that submits a job"),
         ("gcloud ai-platform local train", None, "submits no training job"),
+        ("no-such-program", None, "there is no program"),
+        ("trainer/__init__.py", None, "write `python trainer/__init__.py`"),
         ("gcloud", None, "submits no training job"),
         ("--package-path trainer", None, "name the module"),
         ("--package-path trainer --module-name trainer/task.py", None, "write trainer.task"),
@@ -318,7 +321,7 @@ def documented_commands(page):
 
 @pytest.mark.parametrize("page", ["submitting.md", "rehearse.md"])
 def test_the_manuals_commands_are_read_without_a_warning(page):
-    jobs = [read(command) for command in documented_commands(page)]
+    jobs = [read(command) for command in documented_commands(page) if re.search("gcloud|--module-name", command)]
     assert {job.primary.trainer.entry for job in jobs} == {("-m", "trainer.task")}
 
 
@@ -330,6 +333,6 @@ def test_the_manual_sends_mlshims_wheel_first_and_starts_through_run():
 
 def test_the_manual_lists_every_flag_that_is_understood():
     listed = set(re.findall(r"`(--?[\w-]+)", (CHECKOUT / "docs" / "rehearse.md").read_text()))
-    flags = {*legacy.FLAGS, *legacy.IDLE_FLAGS, *legacy.SWITCHES, *vertex.FLAGS, *vertex.SWITCHES}
+    flags = {*legacy.FLAGS, *legacy.IDLE_FLAGS, *legacy.SWITCHES, *vertex.FLAGS, *vertex.TUNING_FLAGS, *vertex.SWITCHES}
     own = set(rehearse_words.parser()._option_string_actions) - {"-h", "--help"}
     assert {*flags, *gcloud.WIDE_FLAGS, *gcloud.WIDE_SWITCHES, *own} - listed == set()

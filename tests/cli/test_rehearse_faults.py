@@ -270,7 +270,7 @@ def test_a_hang_is_ended_and_shown_at_its_line(project):
     [
         (
             "import sys\nraise ValueError('bad ' + sys.argv[2])",
-            "status 1 (at trainer/task.py:2): ValueError: bad [redacted]",
+            "status 1: ValueError: bad [redacted] (at trainer/task.py:2)",
         ),
         ("import os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\nos.abort()", "status -6 (SIGABRT)"),
         ("for i in xrange(3): pass", "this is Python 2 code, and the job runs Python 3 (at trainer/task.py:1)"),

@@ -130,7 +130,8 @@ def test_several_workers_find_each_other_and_the_primarys_end_stops_them(project
 def test_a_worker_that_fails_ends_the_job_and_is_named(project):
     project.task("import os, time\nassert '\"type\": \"chief\"' in os.environ['TF_CONFIG']\ntime.sleep(600)")
     assert (
-        "worker-replica-0 exited with status 1 (at trainer/task.py:2)" in project.rehearse("--workers=1", *PLAIN).fault
+        "worker-replica-0 exited with status 1: AssertionError (at trainer/task.py:2)"
+        in project.rehearse("--workers=1", *PLAIN).fault
     )
 
 
@@ -274,7 +275,7 @@ def test_an_images_own_conflicts_are_installed_as_they_are_and_not_held_against_
     ("source", "limit"),
     [
         ("from trainer import store\nstore.get('gs://elsewhere/x')", "Add --bucket elsewhere=DIR"),
-        ("raise FileNotFoundError(2, 'No such file or directory', '/gcs/bucket/x')", "mounts buckets under /gcs"),
+        ("open('/gc' + str(chr(115)) + '/bucket/x')", "mounts buckets under /gcs"),
         ("raise FileNotFoundError(2, 'No such file or directory', 'gsutil')", "runs gsutil"),
     ],
 )

@@ -1,5 +1,7 @@
 """Runs `mlshim rehearse` for real on a small project, with uv offline and aimed at wheels that are made here."""
 
+import contextlib
+import functools
 import json
 import os
 import re
@@ -8,9 +10,12 @@ import sys
 import textwrap
 from dataclasses import dataclass
 
+import pytest
 from support import wheels
 
 from mlshim._cli import main
+from mlshim._rehearsal.isolation import Enclosure
+from mlshim.testing import LocalCloud
 
 JOB_DIR = "gs://bucket/job"
 PLAIN = ("--package-path", "trainer", "--module-name", "trainer.task", "--job-dir", JOB_DIR)
@@ -35,6 +40,17 @@ def get(url):
 def put(url, data):
     _call("upload/storage/v1/b/{}/o?uploadType=media&name={}", url, data)
 """
+
+
+@functools.cache
+def _refusal():
+    with LocalCloud() as cloud, contextlib.closing(Enclosure(cloud)) as enclosure:
+        return enclosure.refusal
+
+
+def need_namespaces():
+    if _refusal():
+        pytest.skip(_refusal())
 
 
 @dataclass
@@ -89,6 +105,7 @@ class Project:
             UV_CACHE_DIR=str(self.shared / "uv"),
             XDG_CACHE_HOME=str(self.shared / "cache"),
         )
+        self.mlshim = [sys.executable, "-m", "mlshim"]
         self.write({"trainer/__init__.py": "", "trainer/store.py": STORE})
         self.setup("packages=find_packages()")
 
@@ -103,11 +120,26 @@ class Project:
     def task(self, source):
         self.write({"trainer/task.py": source})
 
+    def as_on_macos(self):
+        """From now on there are no namespaces."""
+        source = "import types, mlshim._rehearsal.isolation as it; it.sys = types.SimpleNamespace(platform='darwin')"
+        self.mlshim = [sys.executable, "-c", f"{source}; from mlshim._cli.main import main; exit(main())"]
+
+    def job(self, *command, machine="n1-standard-4", workers=0, image="gcr.io/me/mine", env=(), study=None, **more):
+        """Writes a container job's config, and returns the words that submit it."""
+        container = {"imageUri": image, "command": command, "env": [{"name": k, "value": v} for k, v in env], **more}
+        pool = {"machineSpec": {"machineType": machine}, "containerSpec": container}
+        pools = [{**pool, "replicaCount": count} for count in (1, workers) if count]
+        spec = {"workerPoolSpecs": pools, "baseOutputDirectory": {"outputUriPrefix": JOB_DIR}}
+        self.write({"job.json": json.dumps({"studySpec": study, "trialJobSpec": spec} if study else spec)})
+        kind = "hp-tuning-jobs" if study else "custom-jobs"
+        return ("gcloud", "ai", kind, "create", "--display-name=job", "--region=us-central1", "--config=job.json")
+
     def contents(self):
         return {path: path.is_file() and path.read_bytes() for path in self.folder.rglob("*")}
 
     def start(self, *words):
-        command = [sys.executable, "-m", "mlshim", "rehearse", *map(str, words)]
+        command = [*self.mlshim, "rehearse", *map(str, words)]
         pipe = subprocess.PIPE
         return subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=pipe, stderr=pipe, text=True)
 

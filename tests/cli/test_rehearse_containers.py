@@ -1,0 +1,231 @@
+"""Container jobs with no Docker, and what Vertex AI gives each replica."""
+
+import gzip
+import importlib.util
+import json
+import tarfile
+
+import pytest
+from support import wheels
+from support.rehearsals import JOB_DIR, PLAIN, STORE, Project, need_namespaces
+
+SAVE = f"import store\nstore.put('{JOB_DIR}/model', b'weights')\n"
+DOCKERFILE = """\
+    FROM python:3.12-slim
+    ARG LEVEL=3
+    ENV LEVEL=$LEVEL GREETING="hello there"
+    WORKDIR /opt/rehearsed
+    COPY train.py store.py ./
+    ENTRYPOINT ["python3", "train.py"]
+    CMD ["--from-cmd"]
+"""
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+
+
+@pytest.fixture
+def project(tmp_path, tmp_path_factory):
+    made = Project(tmp_path, tmp_path_factory)
+    made.write({"store.py": STORE})
+    return made
+
+
+@pytest.mark.parametrize("namespaces", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_dockerfile_gives_the_files_the_variables_and_the_command(project, namespaces):
+    need_namespaces() if namespaces else project.as_on_macos()
+    source = f"""\
+        import json, os, sys, packaging
+        names = ("LEVEL", "GREETING", "BOTH", "RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+        print("facts", json.dumps([sys.argv[1:], sorted(os.listdir()), [os.environ[name] for name in names]]))
+        print("spec", os.environ["CLUSTER_SPEC"])
+        print("rate", open(os.environ["SETTINGS"]).read())
+        if {namespaces}:
+            assert os.system("grep -q 5 /etc/rehearsed.txt") == 0 and os.path.exists("/opt/rehearsed/store.py")
+        import store
+        store.put("{JOB_DIR}/model", b"weights")
+    """
+    project.write({"Dockerfile": DOCKERFILE + "    COPY rate.txt /etc/rehearsed.txt\n", "train.py": source})
+    project.write({"rate.txt": "5"})
+    words = project.job(env=[("SETTINGS", "/etc/rehearsed.txt"), ("BOTH", "$(LEVEL) $$(LEVEL) $(NONE)")])
+    before = project.contents()
+    result = project.rehearse(*words)
+    assert (result.status, result.findings("WARN"), result.said("rate")) == (0, [], [5])
+    variables = ["3", "hello there", "3 $(LEVEL) $(NONE)", "0", "1", ""]
+    assert result.said("facts") == [[["--from-cmd"], ["store.py", "train.py"], variables]]
+    assert result.said("spec")[0]["job"]["workerPoolSpecs"][0]["containerSpec"]["imageUri"] == "gcr.io/me/mine"
+    assert ["unchecked: its Python and packages" in each for each in result.findings("SKIP")] == [True]
+    assert ("only proxy variables" in result.log) != namespaces and project.contents() == before
+
+
+def test_a_module_and_a_file_that_no_copy_brings_in(project):
+    source = "import store\ndef later():\n    import model, only_in_the_image\nopen('vocab.txt')"
+    project.write({"Dockerfile": DOCKERFILE, "train.py": source, "model.py": "", "vocab.txt": ""})
+    result = project.rehearse(*project.job())
+    assert "needs vocab.txt, which was left out of the image (at train.py:4) fix: Add a COPY line" in result.fault
+    assert ["model was left out of the image (at train.py:3)" in each for each in result.findings("WARN")] == [True]
+
+
+@pytest.mark.parametrize(
+    ("lines", "args", "fault"),
+    [
+        ("COPY store.py .\nENTRYPOINT python train.py", [], "starts train.py, which is not in the image fix: Add a"),
+        ("COPY . .\nCMD python train.py", ["--fast"], "arguments replace the image's CMD"),
+        ("COPY trian.py .\nCMD python train.py", [], "could not copy trian.py"),
+        ("COPY train.py .\nRUN pip install -r needs.txt\nCMD python train.py", [], "pip is to read needs.txt"),
+    ],
+)
+def test_an_image_that_could_not_be_built_or_started(project, lines, args, fault):
+    project.write({"Dockerfile": f"FROM python:3.12\n{lines}", "train.py": "", "needs.txt": ""})
+    assert fault in project.rehearse(*project.job(args=args)).fault
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["import only_in_the_image", "import subprocess\nsubprocess.run(['its-program'])"])
+def test_what_only_the_image_may_have_is_no_fault(project, source):
+    project.write({"train.py": source})
+    result = project.rehearse(*project.job("/opt/conda/bin/python3.9", "/workspace/rehearsed/train.py"))
+    assert result.status == 3 and result.report.count("whether the image has it is unchecked") == 1
+
+
+@pytest.mark.slow
+def test_with_the_images_contents_given_its_pip_lines_run_and_nothing_else_is_there(project):
+    lines = DOCKERFILE + "    COPY needs.txt .\n    RUN true && pip3 install --no-cache-dir -r needs.txt\n"
+    project.write({"Dockerfile": lines, "needs.txt": "helper<2", "freeze.txt": "client==1.0"})
+    project.write({"train.py": "import client, helper\nprint('helper', helper.__version__)\nimport pytest"})
+    result = project.rehearse("--image-requirements", "freeze.txt", *project.job())
+    assert result.said("\nhelper") == [1.0] and "pytest is not installed where the job runs" in result.fault
+
+
+def test_a_fault_in_a_workers_branch_shows_though_the_primary_has_finished(project):
+    source = "import os, time\nif os.environ['RANK'] == '2':\n    while time.process_time() < 0.7: pass\n    1 / 0\n"
+    project.write({"train.py": source + SAVE})
+    fault = project.rehearse(*project.job("python", "train.py", workers=2)).fault
+    assert "workerpool1-1 exited with status 1: ZeroDivisionError" in fault
+
+
+@pytest.mark.slow
+@needs_torch
+def test_pytorchs_ranks_find_each_other_and_save_under_gcs(project):
+    need_namespaces()
+    source = """\
+        import os, torch, torch.distributed as dist
+        dist.init_process_group("gloo", "env://")
+        dist.all_reduce(total := torch.ones(1))
+        if dist.get_rank() == 0:
+            print("total", int(total))
+            os.makedirs(folder := os.environ["AIP_MODEL_DIR"].replace("gs://", "/gcs/"))
+            torch.save(total, folder + "model.pt")
+        dist.destroy_process_group()
+    """
+    project.write({"train.py": source})
+    result = project.rehearse(*project.job("python", "train.py", workers=1))
+    assert (result.status, result.said("total")) == (0, [2]) and f"{JOB_DIR}/model/model.pt" in result.report
+
+
+@pytest.mark.slow
+@needs_torch
+def test_a_fault_behind_torchrun_is_the_trainers_own(project):
+    project.write({"train.py": "import argparse\n1 / 0"})
+    fault = project.rehearse(*project.job("torchrun", "--standalone", "train.py")).fault
+    assert "ZeroDivisionError: division by zero (at train.py:2)" in fault
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("machine", "status"), [("g2-standard-8", 3), ("n1-standard-4", 1)])
+def test_needing_a_gpu_is_a_fault_only_in_a_job_that_asks_for_none(project, machine, status):
+    project.write({"train.py": "raise AssertionError('Torch not compiled with CUDA enabled')"})
+    result = project.rehearse(*project.job("python", "train.py", machine=machine))
+    assert result.status == status and "accelerator" in result.report
+
+
+def test_gcs_and_the_buckets_are_one(project):
+    need_namespaces()
+    source = """\
+        import os, store
+        assert os.path.ismount("/gcs") and os.system("cp /gcs/bucket/data/a.txt /gcs/bucket/b.txt") == 0
+        store.put("gs://bucket/deep/c.txt", store.get("gs://bucket/b.txt") * 2)
+        os.rename("/gcs/bucket/deep/c.txt", "/gcs/bucket/d.txt")
+        os.remove("/gcs/bucket/b.txt")
+        open("/gcs/bucket/data/a.txt", "w").write("changed")
+        open("/gcs/bucket/data/missing.txt")
+    """
+    project.write({"train.py": source, "data/a.txt": "word"})
+    result = project.rehearse("--bucket", "bucket/data=data", *project.job("python", "train.py"))
+    assert "needs gs://bucket/data/missing.txt, which is not in the bucket" in result.fault
+    assert (
+        "Objects written: 2\n            8 B  gs://bucket/d.txt\n            7 B  gs://bucket/data/a" in result.report
+    )
+    assert (project.folder / "data/a.txt").read_text() == "word"
+
+
+@pytest.mark.slow
+def test_without_namespaces_a_gcs_path_in_an_argument_works_and_one_in_the_code_is_a_limit(project):
+    project.as_on_macos()
+    project.write({"train.py": "import sys\nopen(sys.argv[1], 'w').write('ab')\nopen('/gcs/bucket/x', 'w')"})
+    result = project.rehearse(*project.job("python", "train.py", "/gcs/bucket/model"))
+    assert result.status == 3 and "2 B  gs://bucket/model" in result.report and "under /gcs" in result.report
+
+
+@pytest.mark.slow
+def test_a_public_object_is_served_if_it_is_given_and_is_no_fault_if_not(project):
+    source = "import urllib.request\nurllib.request.urlretrieve('https://storage.googleapis.com/open/set/a.csv', 'a')\n"
+    project.write({"train.py": source + SAVE, "data/a.csv": "1"})
+    absent = project.rehearse(*project.job("python", "train.py"))
+    assert absent.status == 3 and "--bucket open/set=DIR" in absent.report
+    given = project.rehearse("--bucket", "open/set=data", *project.job("python", "train.py"))
+    assert (given.status, given.findings("WARN")) == (0, [])
+
+
+def test_a_download_and_what_it_unpacks_to_are_no_lost_output_but_a_changed_copy_is(project):
+    project.write({"data/base.pt": "weights", "data/a.csv": "1,2"})
+    (project.folder / "data/b.txt.gz").write_bytes(gzip.compress(b"words"))
+    with tarfile.open(project.folder / "data/set.tar", "w") as archive:
+        archive.add(project.folder / "store.py", "set/0.png")
+    source = """\
+        import gzip, io, tarfile
+        from store import get
+        open("renamed.csv", "wb").write(get("gs://bucket/data/a.csv"))
+        open("b.txt", "wb").write(gzip.decompress(get("gs://bucket/data/b.txt.gz")))
+        tarfile.open(fileobj=io.BytesIO(get("gs://bucket/data/set.tar"))).extractall()
+        open("base.pt", "wb").write(get("gs://bucket/data/base.pt") + b" tuned")
+    """
+    project.write({"train.py": source})
+    fault = project.rehearse("--bucket", "bucket/data=data", *project.job("python", "train.py")).fault
+    assert "output: base.pt was written only to the local disk" in fault
+
+
+@pytest.mark.parametrize("tag", ["accuracy", pytest.param("loss", marks=pytest.mark.slow)])
+def test_a_trial_must_report_under_the_studys_tag(project, tag):
+    line = json.dumps({tag: "0.25", "trial": "1", "global_step": "3", "timestamp": 1.0, "checkpoint_path": ""})
+    source = f"""\
+        import json, os, sys
+        print("facts", json.dumps([sys.argv[1:], os.environ["AIP_MODEL_DIR"], os.environ["CLOUD_ML_TRIAL_ID"]]))
+        os.makedirs(os.path.dirname(path := os.environ["CLOUD_ML_HP_METRIC_FILE"]))
+        open(path, "w").write({line!r})
+    """
+    project.write({"train.py": source})
+    rate = {"parameterId": "rate", "doubleValueSpec": {"minValue": 0.5, "maxValue": 1}}
+    study = {"metrics": [{"metricId": "loss"}], "parameters": [rate]}
+    result = project.rehearse(*project.job("python", "train.py", study=study))
+    assert result.said("facts") == [[["--rate", "0.5"], f"{JOB_DIR}/1/model/", "1"]] and not result.findings("WARN")
+    if tag == "loss":
+        assert result.status == 0 and "the first trial reported loss = 0.25" in result.report
+    else:
+        assert "goes by 'loss', and the trial reported 'accuracy'" in result.fault
+
+
+@pytest.mark.slow
+def test_what_google_lists_for_an_image_may_be_imported(project, tmp_path):
+    for name, version in (("tensorflow", "2.15.0"), ("google-cloud-storage", "2.0"), ("pandas", "2.0")):
+        wheels.tiny(tmp_path / "wheels", name, version)
+    wheels.tiny(tmp_path / "wheels", "setuptools", "80.0")
+    project.env["UV_FIND_LINKS"] += f",{tmp_path / 'wheels'}"
+    wheel = wheels.tiny(tmp_path, "mine", "1.0", files={"mine.py": "import pandas"})
+    result = project.rehearse("--image", "tf-tpu.2-15.cp310", "--packages", wheel, "--module-name", "mine")
+    assert result.status == 0
+
+
+@pytest.mark.slow
+def test_where_the_image_cannot_be_installed_the_code_is_still_read(project):
+    project.task("import tensorflow\nimport cPickle")
+    result = project.rehearse("--image-package", "no-such-thing", *PLAIN)
+    assert "cPickle is a Python 2 module name" in result.fault and "cannot be installed here" in result.report

@@ -1,0 +1,139 @@
+"""The user's own submit script, and what keeps it and the trainer from anything real."""
+
+import contextlib
+import socket
+import sys
+import tempfile
+
+import pytest
+from support import google_clients
+from support.rehearsals import JOB_DIR, STORE, Project, need_namespaces
+
+from mlshim._rehearsal import isolation
+
+TRAIN = f"import json, sys, store\nprint('args', json.dumps(sys.argv[1:]))\nstore.put('{JOB_DIR}/model', b'1')"
+POOL = "--worker-pool-spec=machine-type=n1-standard-4,container-image-uri=$IMAGE"
+SUBMIT = f"gcloud ai custom-jobs create --region us-central1 --display-name job {POOL}"
+BY_REST = """
+import json, urllib.request
+pool = {"machineSpec": {"machineType": "n1-standard-4"}, "containerSpec": {"imageUri": "mine", "command": COMMAND}}
+body = json.dumps({"displayName": "job", "jobSpec": {"workerPoolSpecs": [pool]}}).encode()
+url = "https://us-central1-aiplatform.googleapis.com/v1/projects/p/locations/us-central1/customJobs"
+urllib.request.urlopen(urllib.request.Request(url, body, {"Authorization": "Bearer test"}))
+"""
+
+
+@pytest.fixture
+def project(tmp_path, tmp_path_factory):
+    need_namespaces()
+    made = Project(tmp_path, tmp_path_factory)
+    made.write({"store.py": STORE, "train.py": TRAIN})
+    return made
+
+
+def test_a_shell_scripts_build_and_job_are_caught_and_its_later_lines_never_run(project):
+    dockerfile = 'FROM python:3.12\nARG FLAG\nENV FLAG=$FLAG\nCOPY *.py /\nENTRYPOINT python train.py $FLAG "$0"'
+    script = f"""\
+        set -e
+        cd docker
+        IMAGE=gcr.io/me/mine
+        docker build --no-cache -f gpu.Dockerfile --build-arg FLAG=--fast -t local ..
+        docker tag local $IMAGE:latest
+        docker push $IMAGE
+        {SUBMIT} --args={JOB_DIR} || true
+        touch ../went-on
+    """
+    project.write({"docker/gpu.Dockerfile": dockerfile, "go.sh": script})
+    before = project.contents()
+    result = project.rehearse("sh", "go.sh")
+    assert (result.status, result.said("args")) == (0, [["--fast", JOB_DIR]])
+    assert "caught the job 'job'" in result.report and project.contents() == before
+
+
+@pytest.mark.slow
+def test_a_script_that_submits_to_ai_platform_from_another_folder(project):
+    project.task("import cPickle")
+    line = "gcloud ai-platform jobs submit training j --package-path ../trainer --module-name trainer.task"
+    project.write({"bin/go.sh": f"cd bin\n{line} --job-dir {JOB_DIR} --config <(echo 'trainingInput: {{}}')"})
+    assert "cPickle is a Python 2 module name" in project.rehearse("bash", "bin/go.sh").fault
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "said"),
+    [
+        (SUBMIT.replace("us-central1", "us-central").replace("$IMAGE", "x"), 1, "did you mean us-central1?"),
+        pytest.param("echo no bucket is set; exit 4", 1, "status 4 before it submitted", marks=pytest.mark.slow),
+        pytest.param("docker compose up", 3, "It wanted docker compose up", marks=pytest.mark.slow),
+        pytest.param("true", 3, "had submitted no job", marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_that_submits_no_job(project, script, status, said):
+    result = project.rehearse("sh", "-c", script)
+    assert result.status == status and said in result.report
+
+
+@contextlib.contextmanager
+def daemons():
+    """Servers of ours that stand for what is real: one on a port, and one on a socket, as Docker's is."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as local:
+        local.bind(f"{folder}/daemon.sock")
+        local.listen()
+        with socket.create_server(("127.0.0.1", 0)) as port:
+            yield port, local
+
+
+def test_neither_the_script_nor_the_trainer_reaches_anything_but_the_local_cloud(project):
+    with daemons() as servers:
+        port, path = (server.getsockname() for server in servers)
+        probe = f"""\
+            import json, os, socket
+            tried = [socket.socket().connect_ex({port}), socket.socket(socket.AF_UNIX).connect_ex({path!r})]
+            devices = [line.split()[0] for line in open("/proc/net/route")][1:]
+            print("reached", json.dumps([tried.count(0), devices, "the user's" in str(os.environ)]))
+        """
+        submit = f"import probe, store\nstore.put('gs://new/data', b'7')\nCOMMAND = ['python', 'task.py']{BY_REST}"
+        task = "import probe, store\nprint('data', store.get('gs://new/data').decode())"
+        project.write({"probe.py": probe, "submit.py": submit, "task.py": task})
+        project.env.update(GOOGLE_APPLICATION_CREDENTIALS="the user's key", CLOUDSDK_AUTH_ACCESS_TOKEN="the user's")
+        result = project.rehearse(sys.executable, "submit.py")
+        assert (result.status, result.said("reached"), result.said("\ndata")) == (0, [[0, [], False]] * 2, [7])
+        for server in servers:
+            server.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                server.accept()
+
+
+def test_a_script_that_cannot_be_isolated_is_not_run(project):
+    project.as_on_macos()
+    result = project.rehearse("touch", "ran")
+    assert result.status == 2 and "only Linux has network namespaces" in result.log
+    assert not (project.folder / "ran").exists()
+
+
+def test_a_mounted_bucket_is_told_from_other_mounts():
+    table = "/dev/sda1 / ext4 rw 0 0\nreal /home/me/my\\040bucket fuse.gcsfuse rw,nosuid 0 0\n"
+    assert isolation.mounted_buckets(table) == ["/home/me/my bucket"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "submit",
+    [
+        "CustomJob.from_local_script('job', 'task.py', 'gcr.io/me/mine', args=['--fast']).run()",
+        "CustomContainerTrainingJob('job', 'gcr.io/me/mine', ['python', 'task.py']).run(args=['--fast'])",
+    ],
+)
+def test_the_real_sdk_with_its_default_transport(project, submit):
+    start = "from google.cloud import aiplatform\naiplatform.init(project='p', staging_bucket='gs://staging')\n"
+    project.write(
+        {"submit.py": f"{start}aiplatform.{submit}", "task.py": TRAIN.replace(", store", "").split("store")[0]}
+    )
+    result = project.rehearse(google_clients.sdk_python(), "submit.py")
+    assert (result.status, result.said("args")) == (0, [["--fast"]])
+
+
+@pytest.mark.slow
+def test_real_gcloud_in_a_script_uploads_to_the_local_cloud(project):
+    script = f"IMAGE=mine\n{google_clients.gcloud()} storage cp go.sh gs://bucket/\n{SUBMIT} --command=python,task.py"
+    project.write({"go.sh": script, "task.py": "import store\nassert b'IMAGE' in store.get('gs://bucket/go.sh')"})
+    assert project.rehearse("sh", "go.sh").status == 0
