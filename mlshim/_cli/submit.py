@@ -28,7 +28,7 @@ from mlshim._reports.text import verdict_text
 from mlshim.findings import Finding, as_text
 
 if TYPE_CHECKING:
-    from mlshim._rehearsal.rehearse import Options
+    from mlshim._rehearsal.options import Options
     from mlshim._rehearsal.verdict import Outcome
 
 
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
         raise UserError("your credentials name no project", "give one with --project")
     found = list(submission.findings())
     if options.rehearse and all(found):
-        from mlshim._rehearsal.rehearse import Options
+        from mlshim._rehearsal.options import Options
 
         rehearsed = submission.rehearse(Options(options.bucket, colour=use_colour(sys.stderr)), found)
         print(f"\n{rehearsed.report}\n", file=sys.stderr)

@@ -20,7 +20,7 @@ _NAME = re.compile(
     r"(?P<kind>tf2?|pytorch|sklearn|scikit-learn|xgboost)-(?:cpu|gpu|tpu|xla|cu\d+)\."
     r"(?P<major>\d{1,3})-(?P<minor>\d{1,3})(?:\.(?:py|cp)3(?P<python>\d+))?(?:[:@].*)?"
 )
-_PLAIN_PYTHON = re.compile(r"(?:docker\.io/)?(?:library/)?python(?::(?P<python>3\.\d+)?.*)?")
+PLAIN_PYTHON = re.compile(r"(?:.*/library/|docker\.io/)?python(?::(?P<python>\d\.\d+)?.*|@.*)?")
 _PREBUILT = re.compile(r"[a-z-]+\.pkg\.dev/vertex-ai/training/|(?:\w+\.)?gcr\.io/cloud-aiplatform/training/")
 _FRAMEWORKS = {"tf": "tensorflow", "tf2": "tensorflow", "pytorch": "torch", "sklearn": "scikit-learn"}
 # Storage 2.14 is the newest that accepts these images' api-core.
@@ -60,7 +60,7 @@ class Image:
 
 def holds_no_trainer(name: str | None) -> bool:
     """Whether it is a public image, so that no Dockerfile of the user's can have made it."""
-    return bool(_PREBUILT.match(name or "") or _PLAIN_PYTHON.fullmatch(name or ""))
+    return bool(_PREBUILT.match(name or "") or PLAIN_PYTHON.fullmatch(name or ""))
 
 
 def _framework(name: str | None) -> tuple[str, tuple[int, int], str | None] | None:
@@ -95,7 +95,7 @@ def describe(spec: JobSpec, listing: str | None, added: Sequence[str], other: st
         listed = _LISTED_IN_ALL | _LISTED.get((framework, f"{major}.{minor}"), _LISTED.get((framework, None), {}))
         if not python and framework in ("tensorflow", "torch"):
             python = "3.7"  # Names began to say so when the images moved on from it.
-    elif plain := _PLAIN_PYTHON.fullmatch(name or ""):
+    elif plain := PLAIN_PYTHON.fullmatch(name or ""):
         python = plain["python"] or python
     elif legacy.runtime and not name:
         name, implied = f"runtime {legacy.runtime}", _contents("tensorflow", *map(int, legacy.runtime.split(".")))

@@ -21,7 +21,6 @@ from mlshim._rehearsal import scan
 from mlshim._reports.import_errors import distribution_of
 from mlshim.findings import Finding
 
-_PLAIN_PYTHON = re.compile(r"(?:.*/library/|docker\.io/)?python(?::(?:(\d)\.(\d+))?.*|@.*)?")
 _TORCH = {"torch", "lightning", "pytorch_lightning", "accelerate", "deepspeed", "trl"}
 _TAKES_RANKS = re.compile(
     r"LOCAL_RANK|init_process_group|init_device_mesh|\b(?:Accelerator|Fabric|deepspeed|\w*Trainer|LightningCLI)\b"
@@ -92,11 +91,15 @@ class Program(scan._Scan):
 
 def findings(program: Program, spec: JobSpec, needs: Requirements) -> Iterator[Finding]:
     image = images.describe(spec, None, ())
-    plain = _PLAIN_PYTHON.fullmatch(image.name or "")
-    python = f"{plain[1]}.{plain[2]}" if plain and plain[1] else image.python
+    plain, python = images.PLAIN_PYTHON.fullmatch(image.name or ""), image.python
+    yield from images.availability(image.name)
     if python and tuple(map(int, python.split("."))) < (3, 10):
         yield Finding("image", "fail", f"{image.name} has Python {python}", "Use an image with Python 3.10 or later.")
-    held = [Requirement(text) for text in image.requirements] if image.known else []
+    held = (
+        [Requirement(text) for text in (*image.requirements, *image.listed.values())]
+        if image.known and not plain
+        else []
+    )
     names, all_known = _installed_with([*needs.named, *held, *bundle.own_requirements()])
     owners = metadata.packages_distributions()
     said, unchecked = set(), []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import signal
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,17 +15,14 @@ from mlshim._core.secrets import learn
 from mlshim._jobspec import images, packages
 from mlshim._jobspec.messages import Stopped, some
 from mlshim._jobspec.spec import JobSpec
-from mlshim._rehearsal import attempt, cluster, containers, judge_code, preparation, script, verdict
+from mlshim._rehearsal import attempt, cluster, containers, preparation, script, verdict
 from mlshim._rehearsal.buckets import SeededBuckets, parse_source, words_of
-from mlshim._rehearsal.code import Code
 from mlshim._rehearsal.evidence import Evidence
 from mlshim._rehearsal.isolation import Enclosure
 from mlshim._rehearsal.options import Options
 from mlshim._rehearsal.relay import say
 from mlshim.findings import Finding
 from mlshim.testing import LocalCloud
-
-__all__ = ["Options", "check_imports", "rehearse", "rehearse_script"]
 
 
 class _Site(NamedTuple):
@@ -53,14 +49,6 @@ def rehearse_script(words: Sequence[str], options: Options) -> verdict.Outcome:
         )
 
 
-def check_imports(spec: JobSpec, folder: Path, source: Path | None = None) -> list[Finding]:
-    """What reading a container's code shows, with nothing installed or run. The arguments are as in `Options`."""
-    code = Code.of_folder(folder, source)
-    with tempfile.TemporaryDirectory(prefix="rehearsal-") as scratch:
-        scanned = judge_code.scan(spec, sys.executable, code, Path(scratch))
-    return list(judge_code.judged(scanned, spec, code, as_the_image=False))
-
-
 @contextlib.contextmanager
 def _site(options: Options) -> Iterator[_Site]:
     sources = [parse_source(text) for text in options.buckets]
@@ -84,7 +72,7 @@ def _rehearse(submitted: JobSpec, options: Options, findings: list[Finding], sit
         packages.check_source(spec.package_path)
     pools, resized = cluster.resize(spec.pools, options.workers)
     spec = cluster.as_started(dataclasses.replace(spec, pools=pools))
-    findings += [*resized, *images.availability(spec.primary.image)]
+    findings += [*resized, *(each for each in images.availability(spec.primary.image) if each not in findings)]
     evidence, container = None, None
     try:
         if options.folder:
