@@ -19,6 +19,7 @@ _HOMES = {
     "gfile_open": "_files.opening",
     "staged": "_files.staging",
     "read_many": "_files.batch",
+    "sync": "_mirror.writeback",
     "np_load": "_files.arrays",
     "np_save": "_files.arrays",
     "np_savez": "_files.arrays",
@@ -62,6 +63,7 @@ __all__ = [
     "save_timeline",
     "setup_logging",
     "staged",
+    "sync",
     "uninstall",
     "watchdog",
 ]
@@ -78,6 +80,7 @@ if TYPE_CHECKING:
     from mlshim._logs.handler import StackdriverHandler
     from mlshim._logs.selftest import check_logging
     from mlshim._logs.setup import setup_logging
+    from mlshim._mirror.writeback import sync
     from mlshim._profiling.check import check_cupti
     from mlshim._profiling.trace import profile, run_options, save_timeline
     from mlshim._watch.preemption import on_preemption

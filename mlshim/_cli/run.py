@@ -27,13 +27,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "run",
         _DESCRIPTION,
-        usage="mlshim run [-h] (-m MODULE | SCRIPT | PROGRAM) [ARGS ...]",
+        usage="mlshim run [-h] [--write-back] (-m MODULE | SCRIPT | PROGRAM) [ARGS ...]",
         examples=[
             "mlshim run -m trainer.task --job-dir gs://my-bucket/job",
             "mlshim run train.py --epochs 3",
             "mlshim run torchrun --nproc-per-node 2 train.py",
         ],
     )
+    parser.add_argument("--write-back", action="store_true", help="store files in the background, in program order")
     parser.add_argument("-m", metavar="MODULE", help="the module to run, as with `python -m`")
     parser.add_argument("script", metavar="SCRIPT", nargs="?", help="the file to run, or a program on the PATH")
     parser.add_argument("args", metavar="ARGS", nargs="*", help="passed to the trainer untouched, --help included")
@@ -44,6 +45,9 @@ def _command(argv: list[str]) -> list[str]:
     """One of `child.main`'s forms. Not by argparse, which would act on the trainer's flags and drop its `--`."""
     job_dir = job_dir_words(argv)
     words = argv[len(job_dir) :]
+    if words[:1] == ["--write-back"]:
+        os.environ["MLSHIM_WRITE_BACK"] = "1"
+        words = words[1:]
     words = words[1:] if words[:1] == ["--"] else words
     if not words or words[0] in ("-h", "--help"):
         _parser().parse_args(words[:1])

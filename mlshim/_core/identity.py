@@ -166,15 +166,23 @@ def ranks() -> tuple[int, int, int]:
     rank, local, size = global_rank(), number("LOCAL_RANK") or 0, number("WORLD_SIZE") or 1
     if rank is None or (variable("LOCAL_RANK") and _rank_is_the_machines()):
         machine = number("NODE_RANK") or rank or 0
-        trainers = (hosts for kind, hosts in task_spec().cluster.items() if role_of(kind) in ("chief", "worker"))
-        machines = max(sum(len(hosts) for hosts in trainers if isinstance(hosts, list)), machine + 1)
-        rank = machine * max(size // machines, local + 1) + local
+        rank = machine * max(size // max(_replicas(("chief", "worker")), machine + 1), local + 1) + local
     # Once there is a group it knows best: `torch.multiprocessing.spawn` sets no variable at all.
     group = sys.modules.get("torch.distributed")
     if getattr(group, "is_initialized", bool)():
         assert group is not None
         rank, size = group.get_rank(), group.get_world_size()
     return rank, local, max(size, rank + 1)
+
+
+def _replicas(roles: Sequence[str]) -> int:
+    pools = (hosts for kind, hosts in task_spec().cluster.items() if role_of(kind) in roles)
+    return sum(len(hosts) for hosts in pools if isinstance(hosts, list))
+
+
+def has_other_machines() -> bool:
+    here = number("LOCAL_WORLD_SIZE")
+    return _replicas(ROLES) > 1 or bool(number("NODE_RANK") or (here and here < (number("WORLD_SIZE") or 1)))
 
 
 def _rank_is_the_machines() -> bool:

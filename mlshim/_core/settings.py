@@ -59,13 +59,39 @@ def _endpoint(name: str) -> str | None:
     raise ValueError(f"{name} is not an address: set it to one such as http://127.0.0.1:8080, or unset it")
 
 
-def disabled() -> bool:
-    text = _text("MLSHIM_DISABLE").lower()
+def _switch(name: str) -> bool:
+    text = _text(name).lower()
     if text in ("1", "true", "yes", "on"):
         return True
     if text not in ("", "0", "false", "no", "off"):
-        notices.warn_once(f"ignoring MLSHIM_DISABLE={text!r}: use 1 or 0")
+        notices.warn_once(f"ignoring {name}={text!r}: use 1 or 0")
     return False
+
+
+def disabled() -> bool:
+    return _switch("MLSHIM_DISABLE")
+
+
+def write_back() -> bool:
+    return _switch("MLSHIM_WRITE_BACK")
+
+
+def cache_ttl() -> float:
+    """Seconds for which the bucket's answer about an object may be reused."""
+    return 0.0 if _text("MLSHIM_CACHE_TTL") in ("0", "0.0") else _seconds("MLSHIM_CACHE_TTL") or 0.0
+
+
+def cache_size() -> int | None:
+    """Bytes. None leaves it to the free space."""
+    text = _text("MLSHIM_CACHE_SIZE")
+    if not text:
+        return None
+    import re
+
+    if match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", text.upper()):
+        return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+    notices.warn_once(f"ignoring MLSHIM_CACHE_SIZE={text!r}: give a size such as 20G or 500M, or 0 to keep nothing")
+    return None
 
 
 def backend() -> str:

@@ -6,14 +6,13 @@ import functools
 import io
 import math
 import os
-import shutil
-import tempfile
 from types import SimpleNamespace
 from typing import IO, Any
 
 from mlshim._core.urls import is_remote
-from mlshim._files.opening import gfile_open, store_whole
-from mlshim._storage.store import PIECE, Source
+from mlshim._files import maps
+from mlshim._files.opening import local_copy, open_object, store_whole
+from mlshim._storage.store import Source
 
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _NPY_MAGIC = b"\x93NUMPY"
@@ -34,6 +33,10 @@ def _with_suffix(path: Any, suffix: str) -> str:
 
 def np_save(file: Any, arr: Any, allow_pickle: bool = True, *args: Any, **options: Any) -> None:
     """`numpy.save`. It adds `.npy` to a path that lacks it."""
+    _save(True, file, arr, allow_pickle, *args, **options)
+
+
+def _save(by_name: bool, /, file: Any, arr: Any, allow_pickle: bool = True, *args: Any, **options: Any) -> None:
     np = _numpy()
     if not is_remote(file):
         np.save(file, arr, allow_pickle, *args, **options)
@@ -43,10 +46,10 @@ def np_save(file: Any, arr: Any, allow_pickle: bool = True, *args: Any, **option
         # The array's own memory is the file's body, so it needs neither a copy nor room on the disk.
         np.lib.format.write_array_header_1_0(header := io.BytesIO(), np.lib.format.header_data_from_array_1_0(arr))
         body = memoryview(arr.ravel("A").view(np.uint8))
-        store_whole(_with_suffix(file, ".npy"), Source([header.getvalue(), body]))
+        store_whole(_with_suffix(file, ".npy"), Source([header.getvalue(), body]), by_name=by_name)
     else:
         arr = np.asanyarray(arr)
-        with gfile_open(_with_suffix(file, ".npy"), "wb") as out:
+        with open_object(_with_suffix(file, ".npy"), "wb", by_name=by_name) as out:
             # Given a real file, NumPy writes through C's stdio, and can miss a full disk on its last buffer. But only
             # then does it ask a masked array or a quantity, which refuse to be saved without their mask or unit.
             plain = type(arr).tofile is np.ndarray.tofile
@@ -55,19 +58,20 @@ def np_save(file: Any, arr: Any, allow_pickle: bool = True, *args: Any, **option
 
 def np_savez(file: Any, *args: Any, **kwds: Any) -> None:
     """`numpy.savez`. It adds `.npz` to a path that lacks it."""
-    _save_archive(_numpy().savez, file, args, kwds)
+    _save_archive(True, "savez", file, *args, **kwds)
 
 
 def np_savez_compressed(file: Any, *args: Any, **kwds: Any) -> None:
     """`numpy.savez_compressed`. It adds `.npz` to a path that lacks it."""
-    _save_archive(_numpy().savez_compressed, file, args, kwds)
+    _save_archive(True, "savez_compressed", file, *args, **kwds)
 
 
-def _save_archive(save: Any, file: Any, args: tuple[Any, ...], kwds: dict[str, Any]) -> None:
+def _save_archive(by_name: bool, function: str, /, file: Any, *args: Any, **kwds: Any) -> None:
+    save = getattr(_numpy(), function)
     if not is_remote(file):
         save(file, *args, **kwds)
         return
-    with gfile_open(_with_suffix(file, ".npz"), "wb") as out:
+    with open_object(_with_suffix(file, ".npz"), "wb", by_name=by_name) as out:
         save(out, *args, **kwds)
 
 
@@ -80,7 +84,21 @@ def np_load(
     *,
     max_header_size: int = 10000,
 ) -> Any:
-    """`numpy.load`. An `.npz` fetches only the members that are used; a memory map is of a private local copy."""
+    """`numpy.load`. An `.npz` fetches only the members that are used; a memory map is of a local copy."""
+    return _load(True, file, mmap_mode, allow_pickle, fix_imports, encoding, max_header_size=max_header_size)
+
+
+def _load(
+    by_name: bool,
+    /,
+    file: Any,
+    mmap_mode: str | None = None,
+    allow_pickle: bool = False,
+    fix_imports: bool = True,
+    encoding: str = "ASCII",
+    *,
+    max_header_size: int = 10000,
+) -> Any:
     np = _numpy()
     options = {"allow_pickle": allow_pickle, "fix_imports": fix_imports, "encoding": encoding}
     load = functools.partial(np.load, max_header_size=max_header_size, **options)
@@ -89,7 +107,9 @@ def np_load(
     if encoding not in ("ASCII", "latin1", "bytes"):
         return load(io.BytesIO())  # NumPy refuses the encoding in its own words.
     header_limit = 2**64 if allow_pickle else max_header_size
-    stream: Any = gfile_open(file, "rb")
+    # A map needs all of the file, which is then fetched once.
+    copy = local_copy(file) if mmap_mode and not os.fsdecode(file).endswith(".npz") else None
+    stream: Any = open(copy.path, "rb") if copy else open_object(file, "rb", by_name=by_name)
     try:
         magic = stream.read(len(_NPY_MAGIC))
         size = stream.seek(0, os.SEEK_END)
@@ -101,7 +121,7 @@ def np_load(
             return archive
         header = _checked_header(stream, size, header_limit, os.fsdecode(file)) if magic == _NPY_MAGIC else None
         if magic == _NPY_MAGIC and mmap_mode:
-            return _map(stream, mmap_mode, load)
+            return maps.mapped(lambda local: load(local, mmap_mode), file, mmap_mode, copy)
         if header is None:
             stream.seek(0)
             return load(stream)
@@ -112,6 +132,13 @@ def np_load(
     finally:
         if stream is not None:
             stream.close()
+
+
+# What NumPy's own functions become under `install()`.
+load = functools.partial(_load, False)
+save = functools.partial(_save, False)
+savez = functools.partial(_save_archive, False, "savez")
+savez_compressed = functools.partial(_save_archive, False, "savez_compressed")
 
 
 def _checked_header(stream: IO[bytes], size: int, limit: int, name: str) -> tuple[tuple[int, ...], bool, Any] | None:
@@ -136,23 +163,6 @@ def _checked_header(stream: IO[bytes], size: int, limit: int, name: str) -> tupl
             f"{name} is truncated: its header needs {claimed} bytes, and it holds {size}. Save or upload it again"
         )
     return (shape, fortran_order, dtype) if version != (3, 0) and dtype.itemsize and all(shape) else None
-
-
-def _map(stream: IO[bytes], mode: str, load: Any) -> Any:
-    if mode in ("r+", "w+", "readwrite", "write"):
-        raise ValueError(
-            f"mmap_mode={mode!r} would change only a local copy of {stream.name}: "
-            "use 'r' or 'c', or map the path that `with mlshim.staged(path, 'r+')` gives"
-        )
-    fd, path = tempfile.mkstemp(".npy", "mlshim-")
-    try:
-        with open(fd, "wb") as local:
-            stream.seek(0)
-            shutil.copyfileobj(stream, local, PIECE)
-        return load(path, mode)
-    finally:
-        if os.name == "posix":  # The map keeps the data alive. Windows cannot remove a mapped file.
-            os.remove(path)
 
 
 @functools.cache

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from mlshim._core.threads import in_order
 from mlshim._core.urls import AnyPath, is_remote
+from mlshim._files.opening import open_raw
 from mlshim._mirror.locating import locate
-from mlshim._storage.folders import snapshot_of
-from mlshim._storage.reader import Reader
 from mlshim._storage.store import BATCH, MIB
 
 P = TypeVar("P", bound=AnyPath)
@@ -34,12 +34,13 @@ def _read(paths: Iterable[P]) -> Iterator[tuple[P, bytes]]:
             yield path, content
 
 
-def _start(path: AnyPath) -> bytes | Reader | None:
+def _start(path: AnyPath) -> bytes | io.RawIOBase | None:
     if not is_remote(path):
         return None
-    snapshot = snapshot_of(*locate(path, batch=True))
-    reader = Reader(snapshot, str(snapshot.url))
-    if snapshot.entry.size > _LARGEST_AHEAD:
+    store, url = locate(path)
+    reader = open_raw(store, url, str(url))
+    size, _ = reader.seek(0, io.SEEK_END), reader.seek(0)
+    if size > _LARGEST_AHEAD:
         return reader
     with reader:
         return reader.readall()

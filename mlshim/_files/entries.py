@@ -1,40 +1,93 @@
-"""What `os.stat` and `os.scandir` give for a bucket."""
+"""What is at a name, and what is in a folder: the bucket's answer, with the files that are being written."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import hashlib
 import itertools
 import os
+import stat as _stat
+from collections.abc import Iterable
 from typing import Any
 
-from mlshim import fs
 from mlshim._core.lexical import like
 from mlshim._core.urls import AnyPath, Url
-from mlshim._mirror import view
+from mlshim._mirror import freshness, view
 from mlshim._mirror.locating import locate
 from mlshim._storage import folders
-from mlshim._storage.store import Entry
+from mlshim._storage.store import PAGE, Entry, Store
 
-_DATING_OBJECTS = 1000  # One page of a listing.
 _EARLIEST_NS = 315_619_200 * 10**9  # 2 January 1980: zipfile refuses an earlier time.
 _REMEMBERED_FOLDERS = 10_000
 
 _emptied: dict[Url, None] = {}
 
 
-def stat(path: str) -> os.stat_result:
-    if pending := view.newest_writer(path):
-        return os.stat(pending.draft.path)
+def file_entry(store: Store, url: Url) -> Entry | None:
+    """An empty object with a folder's name is how some tools mark that folder, so it is no file."""
+    entry = freshness.file_entry(store, url)
+    with contextlib.suppress(PermissionError):
+        if entry and not entry.size and folders.is_folder(store, url):
+            return None
+    return entry
+
+
+def is_file(store: Store, url: Url) -> bool:
+    return bool(view.drafts_of(url)) or file_entry(store, url) is not None
+
+
+def is_folder(store: Store, url: Url) -> bool:
+    if any(each.url != url.as_file() for each in view.drafts_within(url)):
+        return True
+    try:
+        return folders.is_folder(store, url)
+    except FileNotFoundError:
+        return False
+
+
+def exists(store: Store, url: Url) -> bool:
+    return bool(view.drafts_of(url) or freshness.file_entry(store, url)) or is_folder(store, url)
+
+
+def stat(path: AnyPath) -> os.stat_result:
     store, url = locate(path)
-    entry = folders.file_entry(store, url)
+    if written := view.newest(url):
+        with contextlib.suppress(FileNotFoundError):  # It has just been stored.
+            if written.is_guess:
+                view.confirm_length(written)
+            return os.stat(written.path)
+    entry = file_entry(store, url)
     if entry is None:
         # Trainers pick their latest run by `getmtime`, so a folder takes the time of its newest object.
-        inside = itertools.islice(store.list(url.as_folder(), recursive=True), _DATING_OBJECTS)
-        times = [each.mtime_ns for each in inside]
-        if not times and url.name and not view.writers_within(path):
+        times = [each.mtime_ns for each in itertools.islice(store.list(url.as_folder(), recursive=True), PAGE)]
+        if not times and url.name and not view.drafts_within(url):
             raise folders.why_no_file(store, url)
         entry = Entry("", mtime_ns=max([_EARLIEST_NS, *times]))
-    return fs._stat_result(url, entry)
+    return _stat_result(url, entry)
+
+
+def _stat_result(url: Url, entry: Entry) -> os.stat_result:
+    mode = _stat.S_IFDIR | 0o755 if entry.is_folder else _stat.S_IFREG | 0o644
+    # os.path.samefile compares inode numbers.
+    inode = int.from_bytes(hashlib.blake2b(str(url.as_file()).encode(), digest_size=7).digest(), "big")
+    times: dict[str, float] = {}
+    for name in ("st_atime", "st_mtime", "st_ctime"):
+        times |= {name: entry.mtime_ns / 1e9, f"{name}_ns": entry.mtime_ns}
+    return os.stat_result((mode, inode, 0, 1, 0, 0, entry.size, *[entry.mtime_ns // 10**9] * 3), times)
+
+
+def children(store: Store, url: Url, listed: Iterable[Entry]) -> list[Entry]:
+    """A folder's files and folders, sorted, given its listing."""
+    folder = url.as_folder()
+    found = {entry.name: entry for entry in listed}
+    for written in view.drafts_within(folder):
+        if name := "".join(written.url.name[len(folder.name) :].partition("/")[:2]):
+            found[name] = dataclasses.replace(found.get(name, Entry(name)), generation=0)
+    if not found and url.name and not was_emptied(url):
+        raise folders.why_no_folder(store, url)
+    kept = (e for e in found.values() if e.name.strip("/") and (e.size or e.is_folder or f"{e.name}/" not in found))
+    return sorted(kept, key=lambda entry: entry.name.rstrip("/"))
 
 
 def note_removal(url: Url) -> None:
@@ -78,7 +131,7 @@ class DirEntry:
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         if self._entry.is_folder or not self._entry.generation:
             return stat(str(self._url))
-        return fs._stat_result(self._url, self._entry)
+        return _stat_result(self._url, self._entry)
 
     def inode(self) -> int:
         return self.stat().st_ino
@@ -88,18 +141,9 @@ class Listing:
     """What `os.scandir` returns. Files that this process has open for writing are in it."""
 
     def __init__(self, path: AnyPath) -> None:
-        store, url = locate(view.place(path))
-        folder = url.as_folder()
-        entries = {entry.name: entry for entry in store.list(folder)}
-        for pending in view.writers_within(str(folder)):
-            if name := "".join(pending.draft.url.name[len(folder.name) :].partition("/")[:2]):
-                entries[name] = dataclasses.replace(entries.get(name, Entry(name)), generation=0)
-        if not entries and url.name and not was_emptied(url):
-            raise folders.why_no_folder(store, url)
-        # A name may be both a file and a folder. As for `os.stat`, the file wins.
-        names = [name for name in entries if name.strip("/") and not (name.endswith("/") and name[:-1] in entries)]
-        names.sort(key=lambda name: name.rstrip("/"))
-        self._entries = iter([DirEntry(os.fspath(path), folder, entries[name]) for name in names])
+        store, url = locate(path)
+        found = children(store, url, store.list(url.as_folder()))
+        self._entries = iter([DirEntry(os.fspath(path), url, entry) for entry in found])
 
     def __iter__(self) -> Listing:
         return self

@@ -10,16 +10,18 @@ from typing import Any
 import h5py
 from h5py._objects import phil
 
-from mlshim._mirror import unwinding, view
-from mlshim._mirror.copies import local_copy
-from mlshim._mirror.held import Held
+from mlshim._files.native import NativeHold
+from mlshim._files.opening import local_copy
+from mlshim._mirror import endings
 
-_MODES: dict[str, Any] = {"r+": "r+", "w": "w", "w-": "x", "x": "x", "a": "a"}
+_MODES: dict[str, Any] = {"r+": "r+", "w": "w", "w-": "x", "x": "x", "a": "c"}
 _USERS = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
 
 
-class _HeldFile(Held):
+class _HeldFile(NativeHold):
     opened_as: Callable[[], Any] = staticmethod(lambda: None)
+    failed = False
+    """Its `with` block raised."""
 
     def _identifiers(self) -> list[Any]:
         with phil:
@@ -37,12 +39,11 @@ class _HeldFile(Held):
                 h5py.h5f.flush(identifier)
             shutil.copyfile(self.path, target)
 
-    def close_as_dropped(self) -> None:
+    def close_handle(self) -> None:
         """In the newer formats, a file that was only flushed is marked as being written, and readers refuse it."""
         for identifier in self._identifiers():
             if identifier.valid:
                 h5py.File(identifier).close()
-        super().close_as_dropped()
 
 
 def start(original: Callable[..., None], self: Any, name: Any, mode: str = "r", *args: Any, **options: Any) -> None:
@@ -57,7 +58,7 @@ def start(original: Callable[..., None], self: Any, name: Any, mode: str = "r", 
     if driver == "core" and not options.get("backing_store", True) and _MODES[mode] in ("w", "x"):
         original(self, name, mode, *args, **options)  # It touches no file.
         return
-    with _HeldFile.opening(view.place(name), _MODES[mode]) as held:
+    with _HeldFile.opening(name, _MODES[mode]) as held:
         is_new = not held.draft.size() and not held.has_users()
         original(self, held.path, "w" if is_new else mode, *args, **options)
         held.opened_as = weakref.ref(self)
@@ -78,7 +79,8 @@ def close(original: Callable[[Any], None], self: Any) -> None:
     if held is None:
         original(self)
         return
-    with held.closing():
+    failed, held.failed = held.failed, False
+    with held.closing(failed=failed):
         original(self)
 
 
@@ -88,5 +90,5 @@ def leave(original: Callable[..., None], self: Any, *exception: Any) -> None:
     if held is None:
         original(self, *exception)
         return
-    held.failed = unwinding.means_failure(exception[1])
+    held.failed = endings.means_failure(exception[1])
     self.close()

@@ -6,44 +6,33 @@ import errno
 import functools
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from mlshim._core import lexical
 from mlshim._core.urls import AnyPath
-from mlshim._files import arrays, os_calls
+from mlshim._files import os_calls
+from mlshim._files.opening import local_copy
 from mlshim._files.staging import staged
-from mlshim._mirror import view
-from mlshim._mirror.locating import locate
-from mlshim._storage import errors, transfers
+from mlshim._storage import errors
 
 Call = Callable[..., Any]
 """The library's function with its other arguments filled in. It takes the path to use."""
 
 
 def read_staged(call: Call, path: AnyPath) -> Any:
-    source = view.readable(path)
-    if not lexical.is_gs(source):
-        return call(source)
-    url = locate(source)[1]
-    if url.names_folder:
-        raise errors.is_a_folder(url)
-    # One request, where `staged` would first look, and would fetch a whole folder that was named by mistake.
-    with tempfile.TemporaryDirectory(prefix="mlshim-") as folder:
-        local = os.path.join(folder, url.basename)
-        transfers.copy_file(url, local)
-        return call(local)
+    copy = local_copy(path)
+    return call(copy.path)
 
 
 def write_staged(call: Call, path: AnyPath) -> Any:
     """If the call fails half way, the old object stays."""
-    with staged(view.place(path), "w") as local:
+    with staged(path, "w") as local:
         return call(local)
 
 
 def update_staged(call: Call, path: AnyPath) -> Any:
-    with staged(view.place(path), "a") as local:
+    with staged(path, "a") as local:
         return call(local)
 
 
@@ -61,26 +50,6 @@ def refuse(call: Call, path: AnyPath) -> NoReturn:
     raise errors.error(errno.ENOTSUP, f"{why}: {fix}", os.fsdecode(path))
 
 
-def np_load(
-    original: Callable[..., Any], file: AnyPath, mmap_mode: str | None = None, *args: Any, **options: Any
-) -> Any:
-    if mmap_mode:
-        return original(file, mmap_mode, *args, **options)  # It ends in `np.memmap`, which can write too.
-    return arrays.np_load(view.readable(file), None, *args, **options)
-
-
-def np_save(file: AnyPath, *args: Any, **options: Any) -> None:
-    arrays.np_save(view.place(file), *args, **options)
-
-
-def np_savez(file: AnyPath, *args: Any, **options: Any) -> None:
-    arrays.np_savez(view.place(file), *args, **options)
-
-
-def np_savez_compressed(file: AnyPath, *args: Any, **options: Any) -> None:
-    arrays.np_savez_compressed(view.place(file), *args, **options)
-
-
 def np_open_text(
     path: AnyPath, mode: str = "r", destpath: object = None, encoding: str | None = None, newline: str | None = None
 ) -> Any:
@@ -93,7 +62,7 @@ def np_open_text(
 
 def as_plain_path(call: Call, path: AnyPath) -> Any:
     """With one slash, pandas sees no URL and calls `open`. gcsfs would answer mode "a" by replacing the object."""
-    return call(lexical.PREFIX + view.place(path).removeprefix("gs://"))
+    return call(lexical.PREFIX + lexical.spelled_out(os.fsdecode(path)).removeprefix("gs://"))
 
 
 def needs_no_folder(path: AnyPath) -> None:

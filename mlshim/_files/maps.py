@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from mlshim._core import lifecycle
-from mlshim._mirror import view
-from mlshim._mirror.copies import local_copy
-from mlshim._mirror.held import Held
+from mlshim._files.native import NativeHold
+from mlshim._files.opening import local_copy
+from mlshim._mirror.cache import Loan
 
 _WRITING: dict[str, Any] = {"r+": "r+", "readwrite": "r+", "w+": "w", "write": "w"}
 
+# Its arrays may be anywhere in what it returns, and its workers open them again by their path.
+_mapped_by_joblib: deque[Loan] = deque(maxlen=256)
 
-class _HeldMap(Held):
+
+class _HeldMap(NativeHold):
     def __init__(self, draft: Any) -> None:
         self.maps: list[weakref.ref[Any]] = []
         super().__init__(draft)
@@ -22,23 +26,30 @@ class _HeldMap(Held):
     def has_users(self) -> bool:
         return any((memory := each()) is not None and not memory.closed for each in self.maps)
 
-    def is_steady(self) -> bool:
-        """Maps are often left open, and large. At a clean exit nothing writes, so no second copy is needed."""
-        ending = lifecycle.ending()
-        return super().is_steady() or (ending is not None and ending.kind == "exit")
+    def unmapped(self, _: object) -> None:
+        if not self.in_use():
+            self.dropped(sys._getframe().f_back)
+
+    def close_handle(self) -> None:
+        self.maps.clear()  # Maps are often left open, and large. Nothing writes now, so no second copy is needed.
+
+
+def mapped(make: Callable[[str], Any], path: Any, mode: str, copy: Loan | None = None) -> Any:
+    """The array that `make` gives for a local stand-in, which lasts for as long as its memory does."""
+    if mode not in _WRITING:
+        copy = copy or local_copy(path)
+        array = make(copy.path)
+        copy.keep_for(array._mmap)
+        return array
+    with _HeldMap.opening(path, _WRITING[mode]) as held:
+        array = make(held.path)
+        held.maps.append(weakref.ref(array._mmap, held.unmapped))
+    return array
 
 
 def create(original: Callable[..., Any], subtype: type, filename: Any, *args: Any, **options: Any) -> Any:
     mode = args[1] if len(args) > 1 else options.get("mode", "r+")
-    if mode not in _WRITING:
-        copy = local_copy(filename)
-        array = original(subtype, copy.path, *args, **options)
-        copy.keep_for(array._mmap)
-        return array
-    with _HeldMap.opening(view.place(filename), _WRITING[mode]) as held:
-        array = original(subtype, held.path, *args, **options)
-        held.maps.append(weakref.ref(array._mmap, held.reap))
-    return array
+    return mapped(lambda local: original(subtype, local, *args, **options), filename, mode)
 
 
 def flush(original: Callable[[Any], None], self: Any) -> None:
@@ -58,4 +69,6 @@ def joblib_load(
             "use 'r' or 'c', or load the path that `with mlshim.staged(path, 'r+')` gives"
         )
     copy = local_copy(filename) if mmap_mode else None
+    if copy:
+        _mapped_by_joblib.append(copy)
     return original(copy.path if copy else filename, mmap_mode, *args, **options)

@@ -1,22 +1,25 @@
-"""`gfile_open`: the built-in `open`, for buckets too."""
+"""`open` and `gfile_open`."""
 
 from __future__ import annotations
 
+import _io
+import codecs
+import contextlib
 import io
 import os
 import weakref
 from collections.abc import Callable
 from typing import IO, Any
 
+from mlshim._core import lexical
 from mlshim._core.urls import AnyPath, Url, is_remote
-from mlshim._files import writer
-from mlshim._mirror.draft import Draft, filled, keep_copy
+from mlshim._files import locking, writer
+from mlshim._files.writer import FileHold
+from mlshim._mirror import cache, draft, unsaved, view
 from mlshim._mirror.locating import locate
-from mlshim._mirror.pending import Pending
 from mlshim._storage import errors, folders
-from mlshim._storage.folders import snapshot_of
 from mlshim._storage.reader import Reader
-from mlshim._storage.store import ABSENT, Source, Store
+from mlshim._storage.store import Source, Store
 
 
 def gfile_open(
@@ -38,34 +41,105 @@ def gfile_open(
     text_options = judge_arguments(mode, buffering, encoding, errors, newline, closefd)
     if opener is not None:
         raise ValueError("an object in a bucket has no descriptor to open: leave `opener` out, or use mlshim.staged")
-    store, url = locate(file)
+    return open_object(file, mode, buffering, text_options, by_name=True)
+
+
+def open_object(
+    file: AnyPath, mode: str, buffering: int = -1, text_options: dict[str, Any] | None = None, *, by_name: bool = False
+) -> IO[Any]:
+    """With arguments that have been judged. `by_name` is as for `store_for`."""
+    store, url = locate(file, by_name=by_name)
+    name = lexical.like(file, lexical.spelled_out(os.fsdecode(file)))
+    text_options = text_options or {}
     if only_reads(mode):
-        reader: Any = Reader(snapshot_of(store, url), os.fspath(file))
+        reader: Any = open_raw(store, url, name)
         if buffering:
             reader = io.BufferedReader(reader, buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE)
         if "b" not in mode:
             reader = io.TextIOWrapper(reader, **text_options)
             reader.mode = mode
         return reader
-    pending = Pending(start_draft(store, url, mode), publishes=flush_publishes(mode))
-    return stack_writer(pending, writer.Spool, os.fspath(file), mode, buffering, text_options)
+    kind = next(letter for letter in "wxar" if letter in mode)
+    made = view.open_draft(store, url, kind + "+" * (kind in "ar" and "+" in mode), text="b" not in mode)
+    made.by_name = by_name
+    if made.is_guess and codecs.lookup(text_options.get("encoding") or "ascii").encode("")[0]:
+        view.confirm_length(made)  # Whether it writes a byte-order mark depends on that.
+    return stack_writer(FileHold(made, flush_owes=flush_owes(mode)), name, mode, buffering, text_options)
 
 
-def store_whole(path: AnyPath, source: Source) -> None:
-    """What `open(path, "wb")`, one write and `close` would do, without the spool."""
+class _LocalReader(io.FileIO):
+    def descriptor(self) -> int:
+        return self.fileno()
+
+    def close(self) -> None:
+        super().close()
+        locking.unlock(self)
+
+
+class _StreamReader(Reader):
+    def close(self) -> None:
+        super().close()
+        locking.unlock(self)
+
+
+def open_raw(store: Store, url: Url, name: str | bytes) -> io.FileIO | Reader:
+    """The newest content: a file that is being written, a copy that still stands, or the object as it streams in."""
+    raw: Any = None
+    if path := view.local_path(url):
+        with contextlib.suppress(FileNotFoundError):  # It has just been stored.
+            raw = _LocalReader(os.open(path, os.O_RDONLY))
+    if raw is None:
+        found = cache.open_content(store, url)
+        raw = _LocalReader(found) if isinstance(found, int) else _StreamReader(found[0], name, found[1])
+    raw.name = name
+    locking.readers.add(raw)
+    return raw
+
+
+_positions: list[tuple[int, int]] = []
+
+
+def _before_fork() -> None:
+    local = (each for each in list(locking.readers) if isinstance(each, _LocalReader) and not each.closed)
+    _positions[:] = [(each.fileno(), each.tell()) for each in local]
+
+
+def _after_fork() -> None:
+    """A stream has a position of its own in each process, and a reader must not differ for having found a copy."""
+    for fd, position in _positions:
+        with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "rb", buffering=0) as again:
+            again.seek(position)
+            os.dup2(again.fileno(), fd, inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+def local_copy(path: AnyPath) -> cache.Loan:
+    """A path for native code that only reads, with the newest content. It lasts for as long as the result does."""
     store, url = locate(path)
+    written = view.local_path(url)
+    return cache.Loan(written) if written else cache.lend(store, url)
+
+
+def store_whole(path: AnyPath, source: Source, *, by_name: bool) -> None:
+    """What `open(path, "wb")`, one write and `close` would do, without a draft."""
+    store, url = locate(path, by_name=by_name)
     folders.require_writable_name(store, url)
     try:
         store.write(url, source)
     except OSError as exc:
-        raise errors.with_kept_copy(exc, keep_copy(source, url), url) from None
+        raise errors.with_kept_copy(exc, unsaved.keep_copy(source, url), url) from None
+    draft.supersede(url)
 
 
 def judge_arguments(
     mode: str, buffering: int, encoding: str | None, errors: str | None, newline: str | None, closefd: bool
 ) -> dict[str, Any]:
     """Let the built-in judge them, so that every mistake raises just what it would raise. Returns the text layer's."""
-    open(os.devnull, mode, buffering, encoding, errors, newline, closefd, _open_devnull).close()
+    if (mode, buffering, encoding, errors, newline, closefd) != ("rb", -1, None, None, None, True):
+        _io.open(os.devnull, mode, buffering, encoding, errors, newline, closefd, _open_devnull).close()
     return {"encoding": encoding, "errors": errors, "newline": newline, "line_buffering": buffering == 1}
 
 
@@ -74,53 +148,28 @@ def only_reads(mode: str) -> bool:
     return set(mode).isdisjoint("wxa+")
 
 
-def flush_publishes(mode: str) -> bool:
-    return "x" not in mode and ("b" not in mode or "a" in mode)
+def flush_owes(mode: str) -> bool:
+    """Libraries flush in the middle of a binary file, which must not show until it is whole."""
+    return "b" not in mode or "a" in mode
 
 
-def stack_writer(
-    pending: Pending, raw: Callable[..., Any], name: Any, mode: str, buffering: int, text_options: dict[str, Any]
-) -> IO[Any]:
-    """The file object that writes a draft. `raw` makes its lowest layer, and is called as `Spool` is."""
+def stack_writer(hold: FileHold, name: Any, mode: str, buffering: int, text_options: dict[str, Any]) -> IO[Any]:
     size = buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE
     try:
-        layers = [raw(pending, mode.replace("t", ""), name)]
+        layers: list[Any] = [writer.Raw(hold, mode.replace("t", ""), name)]
         if buffering:
             layers.append((writer.BufferedRandom if "+" in mode else writer.BufferedWriter)(layers[-1], size))
-            layers[-1]._pending = pending
+            layers[-1]._hold = hold
         if "b" not in mode:
             layers.append(writer.TextWriter(layers[-1], **text_options))
-            layers[-1]._pending = pending
+            layers[-1]._hold = hold
             layers[-1].mode = mode
     except BaseException:
-        pending.forget()
+        hold.discard()
         raise
-    pending.layers, pending.handle = layers[:-1], weakref.ref(layers[-1])
+    hold.layers, hold.handle = layers[:-1], weakref.ref(layers[-1])
     return layers[-1]
 
 
 def _open_devnull(path: str, _flags: int) -> int:
     return os.open(path, os.O_RDWR)
-
-
-def start_draft(store: Store, url: Url, mode: str) -> Draft:
-    """A draft whose spool holds what a local file would hold just after `open`."""
-    if "r" in mode:
-        snapshot = snapshot_of(store, url)
-        return filled(Draft(url, "replace", over=snapshot.entry.generation), snapshot)
-    if "x" in mode:
-        if folders.look(store, url):
-            raise errors.exists(url)
-        folders.require_writable_name(store, url)
-        return Draft(url, "replace", over=ABSENT)
-    existing = folders.file_entry(store, url) if "a" in mode else None
-    if existing is None:
-        folders.require_writable_name(store, url)
-        return Draft(url, "append" if "a" in mode else "replace")
-    if "+" in mode or existing.gzipped:
-        snapshot = snapshot_of(store, url)
-        return filled(Draft(url, "append"), snapshot)
-    draft = Draft(url, "append")
-    os.ftruncate(draft.fd, existing.size)  # A hole in place of the old content keeps `tell` and byte-order marks right.
-    draft.mark_stored()
-    return draft

@@ -1,4 +1,4 @@
-"""The functions of `os`, `os.path` and `glob`, with their own signatures.
+"""The functions of `os` and `os.path`, with their own signatures.
 
 Where the originals answer False or [] to any error, these do so only when nothing is there.
 """
@@ -7,46 +7,42 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import glob
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from mlshim import fs
 from mlshim._core import lexical
 from mlshim._core.lexical import like
-from mlshim._core.urls import AnyPath
-from mlshim._files import descriptors, entries
-from mlshim._mirror import view
+from mlshim._core.urls import AnyPath, Url
+from mlshim._files import descriptors, entries, moves
+from mlshim._mirror import draft, freshness, view
 from mlshim._mirror.locating import locate
-from mlshim._storage import errors, folders
-from mlshim._storage import glob as _glob
-
-_MAGIC = re.compile(r"[*?[]")
+from mlshim._storage import errors, folders, transfers
+from mlshim._storage.store import Store
+from mlshim._storage.trees import TreeLister
 
 
 def stat(path: AnyPath, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> os.stat_result:
-    return entries.stat(view.place(path))
+    return entries.stat(path)
 
 
 def exists(path: AnyPath) -> bool:
-    return _ask(lambda path: bool(view.writers_within(path)) or fs.exists(path), path)
+    return _ask(entries.exists, path)
 
 
 def isfile(path: AnyPath) -> bool:
-    return _ask(lambda path: bool(view.writers(path)) or fs.isfile(path), path)
+    return _ask(entries.is_file, path)
 
 
 def isdir(s: AnyPath) -> bool:
-    return _ask(lambda path: bool(view.writers_within(path) and not view.writers(path)) or fs.isdir(path), s)
+    return _ask(entries.is_folder, s)
 
 
-def _ask(question: Callable[[str], bool], path: AnyPath) -> bool:
+def _ask(question: Callable[[Store, Url], bool], path: AnyPath) -> bool:
     text = os.fsdecode(path)
-    return "\0" not in text and text.rstrip("/") != "gs:" and question(view.place(path))
+    return "\0" not in text and text.rstrip("/") != "gs:" and question(*locate(path))
 
 
 def islink(path: AnyPath) -> bool:
@@ -69,7 +65,7 @@ def access(path: AnyPath, mode: int, **_: object) -> bool:
 
 
 def listdir(path: AnyPath) -> list[Any]:
-    return [entry.name for entry in scandir(path)]
+    return list(dict.fromkeys(entry.name for entry in scandir(path)))
 
 
 def scandir(path: AnyPath) -> entries.Listing:
@@ -79,58 +75,31 @@ def scandir(path: AnyPath) -> entries.Listing:
 def walk(
     top: AnyPath, topdown: bool = True, onerror: Callable[[OSError], object] | None = None, followlinks: bool = False
 ) -> Iterator[tuple[Any, list[Any], list[Any]]]:
-    top = os.fspath(top)
-    try:
-        entries = list(scandir(top))
-    except OSError as exc:
-        if onerror is not None:
-            onerror(exc)
-        elif exc.errno not in (errno.ENOENT, errno.ENOTDIR):
-            raise
-        return
-    folders, files = [[entry.name for entry in entries if entry.is_dir() is wanted] for wanted in (True, False)]
-    if topdown:
-        yield top, folders, files
-    for folder in folders:
-        yield from walk(os.path.join(top, folder), topdown, onerror)
-    if not topdown:
-        yield top, folders, files
+    store, url = locate(top)
 
+    def visit(top: Any, folder: Url, siblings_to_come: int) -> Iterator[tuple[Any, list[Any], list[Any]]]:
+        try:
+            found = entries.children(store, folder, lister.children(folder, siblings_to_come=siblings_to_come))
+        except OSError as exc:
+            if onerror is not None:
+                onerror(exc)
+            elif exc.errno not in (errno.ENOENT, errno.ENOTDIR):
+                raise
+            return
+        inner = [like(top, entry.name[:-1]) for entry in found if entry.is_folder]
+        files = {folder.child(entry.name): entry for entry in found if not entry.is_folder}
+        level, asked = (top, inner, [like(top, entry.name) for entry in files.values()]), lister.asked_at
+        if topdown:
+            with freshness.walking(files, asked):
+                yield level
+        for position, name in enumerate(inner):
+            yield from visit(os.path.join(top, name), folder.child(f"{os.fsdecode(name)}/"), len(inner) - position)
+        if not topdown:
+            with freshness.walking(files, asked):
+                yield level
 
-def iglob(
-    pathname: AnyPath,
-    *,
-    root_dir: AnyPath | None = None,
-    dir_fd: int | None = None,
-    recursive: bool = False,
-    include_hidden: bool = False,
-) -> Iterator[Any]:
-    pattern = os.fsdecode(pathname)
-    if pattern.startswith("/"):  # An absolute pattern ignores `root_dir`.
-        options: dict[str, Any] = {"include_hidden": True} if include_hidden else {}
-        return glob.iglob(os.fspath(pathname), recursive=recursive, **options)
-    found = matches("" if root_dir is None else root_dir, pattern, recursive=recursive, hidden=include_hidden)
-    return iter([like(pathname, name) for name in found if name])
-
-
-def matches(root: AnyPath, pattern: str, *, recursive: bool, hidden: bool) -> list[str]:
-    """The matches of a pattern, spelled as it is. It starts from `root`, whose own name is taken literally."""
-    magic = _MAGIC.search(pattern)
-    if magic is None:
-        return [pattern] if exists(os.path.join(os.fsdecode(root), pattern)) else []
-    fixed = pattern[: pattern.rfind("/", 0, magic.start()) + 1]
-    start = os.path.join(os.fsdecode(root), fixed)
-    rest = re.sub(r"/(\.?/)+", "/", pattern[len(fixed) :])
-    if start.rstrip("/") == "gs:":
-        raise errors.error(errno.EINVAL, "A pattern cannot range over buckets: name one", pattern)
-    if ".." in rest.split("/"):
-        raise errors.error(
-            errno.EINVAL, "`..` cannot follow a wildcard in a bucket: take the matches' parents", pattern
-        )
-    store, folder = locate(view.place(start))
-    escaped = folder._replace(name=glob.escape(folder.name))
-    found = _glob.expand(store, escaped.child(rest), recursive=recursive, hidden=hidden)
-    return [fixed + url.name[len(folder.name) :] for url in found]
+    with TreeLister(store) as lister:
+        yield from visit(like(top, lexical.spelled_out(os.fsdecode(top))), url.as_folder(), 0)
 
 
 def mkdir(path: AnyPath, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
@@ -138,14 +107,22 @@ def mkdir(path: AnyPath, mode: int = 0o777, *, dir_fd: int | None = None) -> Non
 
 
 def makedirs(name: AnyPath, mode: int = 0o777, exist_ok: bool = False) -> None:
-    fs.makedirs(view.place(name), exist_ok=exist_ok)
+    store, url = locate(name)
+    if folders.is_folder(store, url):
+        if not exist_ok:
+            raise errors.exists(url)
+    elif view.drafts_of(url.as_file()) or folders.file_entry(store, url.as_file()):
+        raise errors.exists(url)
+    else:
+        folders.require_no_file_above(store, url.as_file())
+        transfers.make_marker(url.as_folder(), store)
 
 
 def rmdir(path: AnyPath, *, dir_fd: int | None = None) -> None:
-    store, url = locate(view.place(path))
+    store, url = locate(path)
     if not url.name:
         raise errors.error(errno.EBUSY, "A bucket is not removed like a folder: use `gcloud storage rm`", url)
-    if any(entry.name for entry in store.list(url.as_folder(), probe=True)) or view.writers_within(str(url)):
+    if any(entry.name for entry in store.list(url.as_folder(), probe=True)) or view.drafts_within(url):
         raise errors.error(errno.ENOTEMPTY, "This folder is not empty: use shutil.rmtree", url)
     try:
         store.delete(url.as_folder())
@@ -157,27 +134,23 @@ def rmdir(path: AnyPath, *, dir_fd: int | None = None) -> None:
 
 
 def remove(path: AnyPath, *, dir_fd: int | None = None) -> None:
-    path = view.place(path)
-    unstored = view.writers(path)
-    for pending in unstored:
-        pending.forget()
+    store, url = locate(path)
+    view.remove_drafts(unstored := draft.named(url))
     try:
-        fs.remove(path)
+        if url.names_folder:
+            raise FileNotFoundError
+        store.delete(url)
     except FileNotFoundError:
         if not unstored:
-            raise
-    entries.note_removal(locate(path)[1])
+            raise folders.why_no_file(store, url) from None
+    entries.note_removal(url)
 
 
 def rename(src: AnyPath, dst: AnyPath, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
     """Between a disk and a bucket too, since on a laptop both paths were on one disk."""
     if (src_dir_fd is not None and not lexical.is_gs(src)) or (dst_dir_fd is not None and not lexical.is_gs(dst)):
         raise errors.error(errno.EXDEV, "dir_fd cannot be mixed with a bucket: pass whole paths", os.fsdecode(src))
-    source, target = view.place(src), view.place(dst)
-    with view.moving(source, target):
-        fs.rename(source, target)
-    if lexical.is_gs(source):
-        entries.note_removal(locate(source)[1])
+    moves.rename(moves.place(src), moves.place(dst))
 
 
 def truncate(path: AnyPath, length: int) -> None:
@@ -192,8 +165,8 @@ def utime(
     if times is not None and ns is not None:
         raise ValueError("utime: you may specify either 'times' or 'ns' but not both")
     mtime_ns = ns[1] if ns else int(times[1] * 10**9) if times else time.time_ns()
-    store, url = locate(view.place(path))
-    if not url.names_folder and not view.writers(str(url)):
+    store, url = locate(path)
+    if not url.names_folder and not view.drafts_of(url):
         with contextlib.suppress(FileNotFoundError):
             return store.set_time(url, mtime_ns)
     keep_as_it_is(path)
@@ -209,7 +182,7 @@ def touch(path: AnyPath, mode: int = 0o666, exist_ok: bool = True) -> None:
 def keep_as_it_is(path: AnyPath, *_: object, **__: object) -> None:
     """`chmod` and `chown`. Access to a bucket is set by IAM, and failing would stop every copy and extraction."""
     if not exists(path):
-        raise folders.why_no_file(*locate(view.place(path)))
+        raise folders.why_no_file(*locate(path))
 
 
 def listxattr(path: AnyPath, *, follow_symlinks: bool = True) -> list[str]:

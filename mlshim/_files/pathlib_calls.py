@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlshim._files import os_calls
+from mlshim._files import os_calls, patterns
 
 
 def exists(self: Path, *, follow_symlinks: bool = True) -> bool:
@@ -48,7 +48,7 @@ def glob(self: Path, pattern: Any, *, case_sensitive: bool | None = None, **_: o
     folders_only = (text.endswith("/") and sys.version_info >= (3, 11)) or (
         parts[-1] == "**" and sys.version_info < (3, 13)
     )
-    names = os_calls.matches(self, "/".join(parts) + ("/" if folders_only else ""), recursive=True, hidden=True)
+    names = patterns.matches(self, "/".join(parts) + ("/" if folders_only else ""), recursive=True, hidden=True)
     return iter([self / name for name in names])
 
 

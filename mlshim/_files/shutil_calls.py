@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
@@ -9,10 +10,9 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mlshim import fs
 from mlshim._core import lexical
-from mlshim._core.urls import AnyPath
-from mlshim._files import entries, os_calls
+from mlshim._core.urls import AnyPath, Url
+from mlshim._files import moves, os_calls
 from mlshim._files.staging import staged
 from mlshim._mirror import view
 from mlshim._mirror.locating import locate
@@ -23,15 +23,12 @@ _Ignore = Callable[[Any, list[str]], Iterable[str]]
 
 
 def copyfile(src: AnyPath, dst: AnyPath, *, follow_symlinks: bool = True, keep_time: bool = False) -> Any:
-    target = view.place(dst)
-    if view.place(src) == target:
+    source, target = moves.place(src), moves.place(dst)
+    if source == target:
         raise shutil.SameFileError(f"{os.fspath(src)!r} and {os.fspath(dst)!r} are the same file")
     if not follow_symlinks and os.path.islink(src):
         os_calls.link(src, dst)
-    source = view.readable(src)
-    if lexical.is_gs(source) and source.endswith("/"):
-        raise errors.is_a_folder(source)
-    fs._copy_file(fs._place(source), fs._place(target), keep_time=keep_time)
+    moves.copy_file(source, target, keep_time=keep_time)
     return dst
 
 
@@ -45,18 +42,22 @@ def copy2(src: AnyPath, dst: AnyPath, *, follow_symlinks: bool = True) -> Any:
 
 
 def _inside_if_folder(src: AnyPath, dst: AnyPath) -> Any:
-    if fs._is_folder_target(fs._place(view.place(dst))):
-        return os.path.join(dst, lexical.like(dst, os.path.basename(os.fsdecode(src))))
+    target = moves.place(dst)
+    # An account may be able to create without being able to list. If not, the write will say so.
+    with contextlib.suppress(PermissionError):
+        if (isinstance(target, Url) and target.names_folder) or moves.is_folder(target):
+            return os.path.join(dst, lexical.like(dst, os.path.basename(os.fsdecode(src))))
     return dst
 
 
 def move(src: AnyPath, dst: AnyPath, copy_function: object = None) -> Any:
     """The original answers any refused rename by copying and deleting, whatever the refusal was to prevent."""
-    if os.path.isdir(dst) and view.place(src).rstrip("/") != view.place(dst).rstrip("/"):
+    source = str(moves.place(src)).rstrip("/")
+    if os.path.isdir(dst) and source != str(moves.place(dst)).rstrip("/"):
         dst = os.path.join(dst, lexical.like(dst, os.path.basename(os.fsdecode(src).rstrip("/"))))
         if os.path.exists(dst):
             raise shutil.Error(f"Destination path '{os.fsdecode(dst)}' already exists")
-    if view.place(dst).rstrip("/").startswith(view.place(src).rstrip("/") + "/") and os.path.isdir(src):
+    if str(moves.place(dst)).rstrip("/").startswith(source + "/") and os.path.isdir(src):
         raise shutil.Error(f"Cannot move a directory '{os.fsdecode(src)}' into itself '{os.fsdecode(dst)}'.")
     os_calls.rename(src, dst)
     return dst
@@ -72,20 +73,32 @@ def copytree(
     ignore_dangling_symlinks: bool = False,
     dirs_exist_ok: bool = False,
 ) -> Any:
-    source, target = view.place(src), view.place(dst)
+    source = moves.place(src)
     plain = copy_function in (None, shutil.copy, shutil.copy2, shutil.copyfile)
-    minds_links = (symlinks or ignore_dangling_symlinks) and not lexical.is_gs(source)
-    if not plain or minds_links or view.writers_within(source):
+    if not plain or ((symlinks or ignore_dangling_symlinks) and isinstance(source, str)):
         function = copy_function or shutil.copy2
         return original(src, dst, symlinks, ignore, function, ignore_dangling_symlinks, dirs_exist_ok)
-    keep_times = copy_function in (None, shutil.copy2)
-    if ignore is None and keep_times:
-        fs.copytree(source, target, dirs_exist_ok=dirs_exist_ok)
-        return dst
-    entries = fs._tree(fs._place(source))
-    entries = _not_ignored(os.fsdecode(src), entries, ignore) if ignore else entries
-    fs.makedirs(target, exist_ok=dirs_exist_ok)
-    transfers.copy_entries(fs._place(source), fs._place(target), entries, keep_times=keep_times)
+    return copy_folder(src, dst, ignore, merge=dirs_exist_ok, keep_times=copy_function in (None, shutil.copy2))
+
+
+def copy_folder(src: AnyPath, dst: AnyPath, ignore: _Ignore | None = None, *, merge: bool, keep_times: bool) -> Any:
+    source, target = moves.place(src), moves.place(dst)
+    top = source.as_folder().name if isinstance(source, Url) else ""
+    written = {each.url.name[len(top) :] for each in view.drafts_within(source)} if isinstance(source, Url) else set()
+    try:
+        found = [entry for entry in moves.tree(source) if entry.name not in written]
+    except FileNotFoundError:
+        if not written:
+            raise
+        found = []
+    found += map(Entry, written)
+    found = _not_ignored(os.fsdecode(src), found, ignore) if ignore else found
+    stored = [entry for entry in found if entry.name not in written]
+    moves.copy_entries(source, target, stored, merge=merge, keep_times=keep_times)
+    for name in written.intersection(entry.name for entry in found):
+        if isinstance(goal := transfers.child(target, name), str):
+            os.makedirs(os.path.dirname(goal), exist_ok=True)
+        moves.copy_file(transfers.child(source, name), goal, keep_time=keep_times)
     return dst
 
 
@@ -118,7 +131,7 @@ def rmtree(
     dir_fd: int | None = None,
 ) -> None:
     try:
-        _remove_tree(view.place(path))
+        moves.remove_tree(locate(path)[1])
     except OSError as exc:
         if ignore_errors:
             return
@@ -130,19 +143,6 @@ def rmtree(
             raise
 
 
-def _remove_tree(folder: str) -> None:
-    url = locate(folder)[1]
-    unstored = [pending for pending in view.writers_within(folder) if pending.draft.url != url.as_file()]
-    for pending in unstored:
-        pending.forget()
-    try:
-        fs.rmtree(folder)
-    except FileNotFoundError:
-        if not unstored and not entries.was_emptied(url):
-            raise
-    entries.note_removal(url)
-
-
 def make_archive(
     original: Callable[..., str], base_name: Any, format: str, root_dir: Any, *args: Any, **options: Any
 ) -> str:
@@ -150,5 +150,5 @@ def make_archive(
     if not os_calls.isdir(root_dir):
         os_calls.stat(root_dir)
         raise errors.error(errno.ENOTDIR, "root_dir is a file: pass the folder that holds it", root_dir)
-    with staged(view.place(root_dir)) as local:
+    with staged(root_dir) as local:
         return original(base_name, format, local, *args, **options)

@@ -1,4 +1,4 @@
-"""A local stand-in for a remote file or folder, for native code that opens paths itself."""
+"""`staged`: a local path for native code."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from mlshim._core.urls import AnyPath, is_remote
-from mlshim._mirror import unwinding
+from mlshim._mirror import endings
 from mlshim._mirror.stage import Stage
 
 _MODES = {"r": "r", "r+": "r+", "w": "w", "w+": "w", "a": "a", "a+": "a", "x": "x", "x+": "x"}
@@ -18,7 +18,7 @@ def staged(path: AnyPath, mode: str = "r") -> Iterator[str]:
     """Give a local path, with the same base name, that stands for a remote file or folder.
 
     "r" downloads it. "w" uploads what is there when the block ends, and "x" does so only if nothing is in its way.
-    "r+" does both, and "a" does both but lets it be missing. An exception uploads nothing.
+    "r+" does both, and "a" does both but lets it be missing. An exception replaces nothing.
     A local path is given back as it is.
     """
     kind = _MODES.get(mode.replace("b", "").replace("t", ""))
@@ -31,10 +31,6 @@ def staged(path: AnyPath, mode: str = "r") -> Iterator[str]:
     try:
         yield stage.path
     except BaseException as exc:
-        if not unwinding.means_failure(exc):
-            stage.upload()
+        stage.cut_short("an exception left its `with` block") if endings.means_failure(exc) else stage.upload()
         raise
-    else:
-        stage.upload()
-    finally:
-        stage.discard()
+    stage.upload()

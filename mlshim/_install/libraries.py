@@ -14,10 +14,9 @@ from mlshim._install.table import Patch, Row
 
 # NumPy. `tofile` and `fromfile` follow from `open`.
 _NUMPY_ROWS = (
-    Patch("numpy", "load", wrap("_files.libraries.np_load", "file"), sweep=True),
     *(
-        Patch("numpy", name, route(f"_files.libraries.np_{name}", "file"), sweep=True)
-        for name in ("save", "savez", "savez_compressed")
+        Patch("numpy", name, route(f"_files.arrays.{name}", "file"), sweep=True)
+        for name in ("load", "save", "savez", "savez_compressed")
     ),
     # It would empty the old object before it had formatted a line.
     Patch("numpy", "savetxt", substitute("_files.libraries.write_staged", "fname"), sweep=True),
@@ -210,6 +209,13 @@ _GFILE_ROWS = (
 )
 
 
+def _marking_epochs(original: Function) -> Function:
+    def __iter__(self: Any) -> Any:
+        return load("_mirror.loaders.begin_epoch")(original, self) if self.num_workers else original(self)
+
+    return __iter__
+
+
 _torch_read = substitute("_files.libraries.read_staged", "f")
 _torch_write = substitute("_files.libraries.write_staged", "f", 1)
 
@@ -217,6 +223,7 @@ _torch_write = substitute("_files.libraries.write_staged", "f", 1)
 _TORCH_ROWS = (
     Patch("torch.serialization", "save", _torch_write, sweep=True),
     Patch("torch.serialization", "load", _torch_read, sweep=True),
+    Patch("torch.utils.data.dataloader", "DataLoader.__iter__", _marking_epochs),
     Patch("torch.jit._serialization", "save", _torch_write, sweep=True),
     Patch("torch.jit._serialization", "load", _torch_read, sweep=True),
     Patch("torch.jit._script", "ScriptModule.save", _torch_write),

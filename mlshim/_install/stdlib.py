@@ -68,10 +68,10 @@ def _commonpath(original: Function) -> Function:
 
 
 def _iglob(original: Function) -> Function:
-    by_pattern = route("_files.os_calls.iglob", "pathname")(original)
+    by_pattern = route("_files.patterns.iglob", "pathname")(original)
 
     def iglob(*args: Any, **options: Any) -> Any:
-        return (load("_files.os_calls.iglob") if is_gs(options.get("root_dir")) else by_pattern)(*args, **options)
+        return (load("_files.patterns.iglob") if is_gs(options.get("root_dir")) else by_pattern)(*args, **options)
 
     return iglob
 
@@ -136,7 +136,7 @@ _OS_ROWS: tuple[Row, ...] = (
     *(Patch(os.path.__name__, name, factory, sweep=True) for name, factory in _OS_PATH.items()),
     *([Patch("posix", "_path_normpath", _normpath)] if _NORMPATH_IS_NATIVE else []),
     Patch("glob", "iglob", _iglob, sweep=True),
-    *(Patch("fcntl", name, once_loaded("_files.descriptors.lock")) for name in ("flock", "lockf")),
+    *(Patch("fcntl", name, once_loaded("_files.locking.lock")) for name in ("flock", "lockf")),
     Step("builtins", lambda _: rescue.start()),
 )
 

@@ -153,9 +153,9 @@ def _store_if_absent(path: str, address: str) -> bool:
     from mlshim._storage import transfers
     from mlshim._storage.store import ABSENT, Source
 
-    store, url = locate(address, batch=True)
+    store, url = locate(address)
     try:
-        transfers.copy_file(path, url, batch=True, over=ABSENT, keep_time=True)
+        transfers.copy_file(path, url, over=ABSENT, keep_time=True)
     except OSError as exc:
         if exc.errno != errno.ESTALE:
             raise

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import glob
 import os
-import shutil
-import tempfile
 from collections.abc import Callable
 
 from mlshim._core import notices
+from mlshim._core.urls import is_remote
 from mlshim._profiling import check, events
 
 
@@ -27,39 +26,24 @@ class Recording:
     is uploaded with the checksums and deadlines that TensorFlow's own client lacks."""
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        from mlshim._core.urls import is_remote
+        self._logdir = self.folder = os.fsdecode(logdir)
+        if is_remote(self._logdir):
+            from mlshim._mirror import area
 
-        self.folder = os.fsdecode(logdir)
-        self._url = None
-        if is_remote(self.folder):
-            self._url = self.folder.rstrip("/")
-            # Not made yet: Keras starts and drops a profiler just to warm it up.
-            self.folder = os.path.join(tempfile.gettempdir(), f"mlshim-profile-{os.urandom(8).hex()}")
+            self.folder = area.current().temporary()  # Not made yet: Keras starts and drops a profiler to warm it up.
 
     def save(self, export: Callable[[], object]) -> None:
         """Call `export`, which makes the profiler write, and deliver what it wrote."""
-        if self._url:
-            os.mkdir(self.folder, 0o700)
         before = self._profiles()
         export()
         events.review_profile([path for path, _ in self._profiles() - before])
-        if self._url:
-            self._upload()
+        if is_remote(self._logdir) and os.path.isdir(self.folder):
+            from mlshim._files.staging import staged
+
+            with staged(self._logdir.rstrip("/") + "/", "w") as local:
+                os.replace(self.folder, local)
 
     def _profiles(self) -> set[tuple[str, int]]:
         # With their times, since runs are named by the second and a quick one overwrites the last.
         paths = glob.glob(os.path.join(glob.escape(self.folder), "plugins", "profile", "*", "*.xplane.pb"))
         return {(path, os.stat(path).st_mtime_ns) for path in paths}
-
-    def _upload(self) -> None:
-        from mlshim import fs
-
-        for folder, _, names in os.walk(self.folder):
-            for path in (os.path.join(folder, name) for name in names):
-                url = f"{self._url}/{os.path.relpath(path, self.folder).replace(os.sep, '/')}"
-                try:
-                    fs.copy(path, url)
-                except OSError as exc:
-                    message = f"{exc.strerror or exc}. The profile is kept in {self.folder}"
-                    raise OSError(exc.errno, message, url) from exc
-        shutil.rmtree(self.folder, ignore_errors=True)

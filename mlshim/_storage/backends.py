@@ -22,12 +22,12 @@ def client_store() -> Store:
     return GcsStore()
 
 
-def store_for(url: Url, *, batch: bool = False) -> Store:
-    """`batch` marks one of many transfers at once: threads over gfile do not scale."""
+def store_for(url: Url, *, by_name: bool = False) -> Store:
+    """`by_name` marks `gfile_open` and the `np_*` functions. Only they go over gfile, which takes more requests."""
     backend = settings.backend()
     if backend == "gfile" or not url.is_gs:
         return _gfile_store(url)
-    tensorflow = None if backend == "gcs" or batch else _ready_tensorflow()
+    tensorflow = _ready_tensorflow() if by_name and backend == "auto" else None
     if tensorflow is None:
         return client_store()
     from mlshim._storage.checked import CheckedStore

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from mlshim._core import activity
 from mlshim._core.urls import Url
 from mlshim._storage import tensorflow_cache
@@ -11,22 +13,37 @@ _REMEMBERED = 1000
 
 _last_stored: dict[Url, Entry] = {}
 
+listeners: list[Callable[[Url, bool], object]] = []
+"""Each is told the name of what has changed, and whether it now exists."""
+
 
 def last_stored(url: Url) -> Entry | None:
     """What this process last put there. It may be out of date, so it is a guess for a precondition, and no answer."""
     return _last_stored.get(url)
 
 
-def stored(url: Url, entry: Entry) -> None:
+def remember(url: Url, entry: Entry) -> None:
+    if len(_last_stored) >= _REMEMBERED:
+        _last_stored.clear()
+    _last_stored[url] = entry
+
+
+def stored(url: Url, entry: Entry | None) -> None:
+    """`entry` is None for a write that is still to be sent."""
     if not url.name.startswith(PARTS):
-        if len(_last_stored) >= _REMEMBERED:
-            _last_stored.clear()
-        _last_stored[url] = entry
         activity.stored(url)
-        tensorflow_cache.clear()
+        if entry:
+            remember(url, entry)
+        _tell(url, True)
 
 
 def removed(url: Url) -> None:
     if not url.name.startswith(PARTS):
         _last_stored.pop(url, None)
-        tensorflow_cache.clear()
+        _tell(url, False)
+
+
+def _tell(url: Url, exists: bool) -> None:
+    tensorflow_cache.clear()
+    for listener in listeners.copy():
+        listener(url, exists)

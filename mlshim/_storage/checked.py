@@ -16,7 +16,7 @@ from mlshim._storage import parts as _parts
 from mlshim._storage.gcs import GcsStore
 from mlshim._storage.gfile import read_up_to, write_all
 from mlshim._storage.retry import silence_limit
-from mlshim._storage.store import SMALL, Snapshot, Source
+from mlshim._storage.store import SMALL, Prefix, Snapshot, Source, Unchanged
 from mlshim._storage.uploads import Write
 
 T = TypeVar("T")
@@ -47,23 +47,33 @@ class CheckedStore(GcsStore):
     def __init__(self, tensorflow: Any) -> None:
         self._gfile = tensorflow.io.gfile
 
-    def read(self, url: Url) -> Snapshot:
+    def read(self, url: Url, *, unless: int | None = None) -> Snapshot:
         if time.monotonic() >= _resting_until:
             entry = self.stat(url)
+            if entry.generation == unless:
+                raise Unchanged
             if entry.size < SMALL and not entry.gzipped:
                 data = _try_gfile(lambda: read_up_to(self._gfile.GFile(str(url), "rb"), entry.size))
                 if data is not None and len(data) == entry.size and crc.extend(0, data) == entry.crc:
                     activity.read(url)
                     return Snapshot(url, entry, data)
-        return super().read(url)
+        return super().read(url, unless=unless)
 
-    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
-        plain = over is None and len(source) < SMALL and not url.names_folder
+    def write(
+        self,
+        url: Url,
+        source: Source,
+        *,
+        over: int | None = None,
+        mtime_ns: int | None = None,
+        prefix: Prefix | None = None,
+    ) -> int:
+        plain = over is None and prefix is None and len(source) < SMALL and not url.names_folder
         if plain and time.monotonic() >= _resting_until and _parts.allowed(url):
             generation = self._write_through_gfile(Write(url, mtime_ns=mtime_ns), Source(b"".join(source)))
             if generation is not None:
                 return generation
-        return super().write(url, source, over=over, mtime_ns=mtime_ns)
+        return super().write(url, source, over=over, mtime_ns=mtime_ns, prefix=prefix)
 
     def _write_through_gfile(self, write: Write, source: Source) -> int | None:
         # gfile writes to a temporary name. Under the real one, a damaged upload would replace a good object before it

@@ -12,18 +12,21 @@ from mlshim._storage import crc as _crc
 from mlshim._storage import errors, objects
 from mlshim._storage.connection import connect, object_path
 from mlshim._storage.retry import Backoff, Damaged, Transient, retry
-from mlshim._storage.store import KIB, PIECE, STREAMS, Entry, Sink, Snapshot
+from mlshim._storage.store import KIB, PIECE, STREAMS, Entry, Sink, Snapshot, Unchanged
 
 # The first request doubles as the stat, so a file up to this size costs one request.
 HEAD = 256 * KIB
 
 
-def _get(url: Url, start: int, stop: int, generation: int | None) -> requests.Response:
+def _get(url: Url, start: int, stop: int, condition: str) -> requests.Response:
     connection = connect()
-    query = "alt=media" if generation is None else f"alt=media&generation={generation}"
+    query = f"alt=media{condition}"
     # Unless we accept gzip, the service unzips such an object itself, and then ignores Range and checksums.
     headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "gzip"}
     response = connection.get(url, f"{connection.base}/download/storage/v1{object_path(url)}?{query}", headers)
+    if response.status_code == 304:
+        response.raw.drain_conn()  # So that the connection serves again.
+        raise Unchanged
     if response.status_code not in (200, 206, 416):
         raise connection.refusal(url, response)
     return response
@@ -75,7 +78,7 @@ class _Ranges(Snapshot):
         while at < stop:
             try:
                 try:
-                    response = _get(self.url, at, stop, self.entry.generation)
+                    response = _get(self.url, at, stop, f"&generation={self.entry.generation}")
                 except FileNotFoundError:
                     raise errors.changed(self.url) from None
                 served = response.headers.get("x-goog-generation", str(self.entry.generation))
@@ -96,9 +99,9 @@ class _Ranges(Snapshot):
         return self.entry.crc in (None, crc)
 
 
-def snapshot(url: Url) -> Snapshot:
+def snapshot(url: Url, unless: int | None = None) -> Snapshot:
     def attempt() -> Snapshot:
-        response = _get(url, 0, HEAD, None)
+        response = _get(url, 0, HEAD, f"&ifGenerationNotMatch={unless}" if unless else "")
         entry = _described(url, response) if response.status_code != 416 else None
         if entry is None:  # Every range of an empty object is out of range.
             response.close()

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import time
+from dataclasses import dataclass
 
 from mlshim._core import settings
 from mlshim._core.urls import Url
-from mlshim._storage import errors
-from mlshim._storage.store import Entry, Snapshot, Store
+from mlshim._storage import changes, errors
+from mlshim._storage.store import PAGE, Entry, Snapshot, Store
 
-_REMEMBER_SECONDS = 10.0
-_usable_parents: dict[tuple[str | None, Url], float] = {}
+_HOLD_SECONDS = 10.0
+_MOST_HELD = 1000
+_MOST_PAGES = 2
+
+
+@dataclass
+class _Subfolders:
+    """What a page of a folder's listing showed, held so that a run of writes there need not ask again."""
+
+    until: float
+    start: str
+    stop: str | None
+    names: set[str]
+    pages: int
+
+    def covers(self, name: str) -> bool:
+        return self.start <= name and (self.stop is None or name < self.stop)
+
+
+_held: dict[tuple[str | None, Url], _Subfolders] = {}
 
 
 def file_entry(store: Store, url: Url) -> Entry | None:
@@ -39,19 +58,10 @@ def look(store: Store, url: Url) -> Entry | None:
         return None
 
 
-def resolve(store: Store, url: Url) -> Url:
-    """As on a disk, `a//b` names `a/b`. But TensorFlow keeps both slashes, and what it wrote must not look missing."""
-    if url.folded() != url:
-        with contextlib.suppress(PermissionError):
-            if look(store, url):
-                return url
-    return url.folded()
-
-
-def snapshot_of(store: Store, url: Url) -> Snapshot:
+def snapshot_of(store: Store, url: Url, unless: int | None = None) -> Snapshot:
     if not url.names_folder:
         try:
-            return store.read(url)
+            return store.read(url, unless=unless)
         except FileNotFoundError:
             pass
     raise why_no_file(store, url)
@@ -86,15 +96,13 @@ def why_no_folder(store: Store, url: Url) -> OSError:
     return errors.not_a_folder(file, url) if file else errors.missing(url)
 
 
-def require_writable_name(store: Store, url: Url, *, parent_exists: bool = False) -> None:
+def require_writable_name(store: Store, url: Url) -> None:
     """Raise now what a local disk would raise now, and not at `close()` after hours of work."""
     if url.names_folder:
         raise errors.is_a_folder(url)
     try:
-        if is_folder(store, url) and not file_entry(store, url):
+        if _may_be_folder(store, url) and is_folder(store, url) and not file_entry(store, url):
             raise errors.is_a_folder(url)
-        if not parent_exists:
-            require_no_file_above(store, url)
     except FileNotFoundError:
         raise errors.missing_bucket(url) from None
     except PermissionError as exc:
@@ -102,12 +110,51 @@ def require_writable_name(store: Store, url: Url, *, parent_exists: bool = False
             raise
 
 
-def require_no_file_above(store: Store, url: Url) -> None:
-    key = (settings.storage_emulator(), url if url.names_folder else url.parent())
-    if time.monotonic() < _usable_parents.get(key, 0.0):
-        return
-    if file := _file_above(store, url):
-        raise errors.not_a_folder(file, url)
-    if len(_usable_parents) > 1000:
-        _usable_parents.clear()
-    _usable_parents[key] = time.monotonic() + _REMEMBER_SECONDS
+def _may_be_folder(store: Store, url: Url) -> bool:
+    """Raises if the parent is a file."""
+    parent, name = url.parent(), url.basename + "/"
+    key = (settings.storage_emulator(), parent)
+    held = _held.get(key)
+    if held and time.monotonic() > held.until:
+        held = None
+    if held is None or (not held.covers(name) and held.pages < _MOST_PAGES):
+        start = name if held else ""
+        try:
+            entries = list(itertools.islice(store.list(parent, start=start), PAGE))
+        except PermissionError as exc:
+            if errors.is_sign_in_failure(exc):
+                raise
+            entries, start = [], "\U0010ffff"  # It may still list the name itself.
+            pages = _MOST_PAGES
+        else:
+            pages = held.pages + 1 if held else 1
+            if not entries and not held and parent.name:
+                if file_entry(store, parent.as_file()):
+                    raise errors.not_a_folder(parent.as_file(), url)
+                require_no_file_above(store, parent.as_file(), url)
+        stop = max(entry.name for entry in entries) if len(entries) == PAGE else None
+        names = {entry.name for entry in entries if entry.is_folder}
+        if len(_held) >= _MOST_HELD:
+            _held.clear()
+        held = _held[key] = _Subfolders(time.monotonic() + _HOLD_SECONDS, start, stop, names, pages)
+    return name in held.names or not held.covers(name)
+
+
+def require_no_file_above(store: Store, url: Url, meant: Url | None = None) -> None:
+    held = _held.get((settings.storage_emulator(), url.parent()))
+    if (held is None or time.monotonic() > held.until) and (file := _file_above(store, url)):
+        raise errors.not_a_folder(file, meant or url)
+
+
+def _note_change(url: Url, exists: bool) -> None:
+    if _held and exists:
+        emulator = settings.storage_emulator()
+        _held.pop((emulator, url.as_folder()), None)  # The name may have been a folder, and be a file now.
+        folder = url if url.names_folder else url.parent()
+        while folder.name:
+            if held := _held.get((emulator, folder.parent())):
+                held.names.add(folder.basename + "/")
+            folder = folder.parent()
+
+
+changes.listeners.append(_note_change)

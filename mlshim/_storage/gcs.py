@@ -13,49 +13,72 @@ from mlshim._storage import changes, downloads, errors, objects, parts, uploads
 from mlshim._storage.progress import Progress
 from mlshim._storage.reader import download
 from mlshim._storage.retry import Backoff, Transient
-from mlshim._storage.store import ABSENT, MIB, PARTS, SMALL, Entry, Snapshot, Source
+from mlshim._storage.store import ABSENT, PARTS, REWRITE_UP_TO, SMALL, Entry, Prefix, Snapshot, Source
 from mlshim._storage.uploads import Write
 
 _COMPOSE_FROM = 2 * SMALL
-_REWRITE_UP_TO = MIB  # Sending a small object again costs fewer requests than composing onto it.
 
 
 class GcsStore:
+    versioned = True
+
     def stat(self, url: Url) -> Entry:
         return objects.stat(url)
 
-    def list(self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False) -> Iterator[Entry]:
-        for entry in objects.listing(folder, prefix, recursive=recursive, probe=probe):
+    def list(
+        self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False, start: str = ""
+    ) -> Iterator[Entry]:
+        for entry in objects.listing(folder, prefix, recursive=recursive, probe=probe, start=start):
             if folder.name or not entry.name.startswith(PARTS):
                 yield entry
 
-    def read(self, url: Url) -> Snapshot:
-        return downloads.snapshot(url)
+    def read(self, url: Url, *, unless: int | None = None) -> Snapshot:
+        return downloads.snapshot(url, unless)
 
-    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
+    def write(
+        self,
+        url: Url,
+        source: Source,
+        *,
+        over: int | None = None,
+        mtime_ns: int | None = None,
+        prefix: Prefix | None = None,
+    ) -> int:
         edited = changes.last_stored(url) if over else None
         if over and (edited is None or edited.generation != over):
             with contextlib.suppress(FileNotFoundError, PermissionError):  # The write will say so.
                 edited = self.stat(url)
-        return self._apply(Write(url, over, like=edited and _continued(edited), mtime_ns=mtime_ns), source)
+        write = Write(url, over, like=edited and _continued(edited), mtime_ns=mtime_ns)
+        if prefix and prefix.length > REWRITE_UP_TO and over in (None, prefix.generation):
+            rest = source.slice(prefix.length, len(source))
+            with contextlib.suppress(FileNotFoundError), _unless_stale():
+                if generation := _compose_onto(replace(write, over=prefix.generation), rest):
+                    return generation
+        return self._apply(write, source)
 
-    def append(self, url: Url, source: Source, token: str) -> None:
-        backoff = Backoff(url)
+    def append(self, url: Url, source: Source, token: str, *, whole: tuple[int, Source] | None = None) -> int:
+        expected, content = whole or (None, None)
+        ours = changes.last_stored(url)
+        base = ours if ours and ours.generation == expected else None
+        is_guess, backoff = base is not None or expected == ABSENT, Backoff(url)
         while True:
-            try:
-                base = self.stat(url)
-            except FileNotFoundError:
+            if not is_guess:
                 base = None
-            try:
+                with contextlib.suppress(FileNotFoundError):
+                    base = self.stat(url)
+            as_expected = expected == (base.generation if base else ABSENT)
+            with _unless_stale():
                 if base is None:
-                    self._apply(Write(url, ABSENT, token), source)
+                    generation = self._apply(Write(url, ABSENT, token), source)
                 elif len(source) and not uploads.holds(base, token):
-                    self._extend(Write(url, base.generation, token, like=_continued(base)), base, source)
-                return
-            except OSError as exc:
-                if exc.errno != errno.ESTALE:
-                    raise
-            backoff.wait(Transient("other writers kept changing the object"))
+                    write = Write(url, base.generation, token, like=_continued(base))
+                    generation = self._extend(write, base, source, content if as_expected else None)
+                else:
+                    generation = base.generation
+                return generation if as_expected else 0
+            if not is_guess:
+                backoff.wait(Transient("other writers kept changing the object"))
+            is_guess = False
 
     def copy(
         self,
@@ -149,25 +172,42 @@ class GcsStore:
         parts.learn(write.url, resource)
         return int(resource["generation"])
 
-    def _extend(self, write: Write, base: Entry, source: Source) -> None:
-        url = write.url
+    def _extend(self, write: Write, base: Entry, source: Source, result: Source | None) -> int:
         try:
-            if base.size > _REWRITE_UP_TO and not base.gzipped and parts.allowed(url):
-                with parts.temporary(url) as (part,):
-                    uploads.upload(Write(part), source)
-                    try:
-                        parts.compose(write, [part], onto_end=True)
-                        return
-                    except OSError as exc:
-                        if exc.errno != errno.EINVAL:  # Compose refuses an object of another storage class.
-                            raise
+            if base.size > REWRITE_UP_TO and not base.gzipped and (generation := _compose_onto(write, source)):
+                return generation
+            if result is not None:
+                return self._apply(write, result)
             with tempfile.TemporaryFile(buffering=0) as whole:
-                download(downloads.snapshot(url), whole)
+                download(downloads.snapshot(write.url), whole)
                 with open(whole.fileno(), "ab", closefd=False) as end:
                     end.writelines(source)
-                self._apply(write, Source(whole.fileno()))
+                return self._apply(write, Source(whole.fileno()))
         except FileNotFoundError:
-            raise errors.changed(url) from None
+            raise errors.changed(write.url) from None
+
+
+def _compose_onto(write: Write, rest: Source) -> int | None:
+    """Add to an object without sending what it has. None where the bucket or the object does not allow that."""
+    if not parts.allowed(write.url):
+        return None
+    with parts.temporary(write.url) as (part,):
+        uploads.upload(Write(part), rest)
+        try:
+            return int(parts.compose(write, [part], onto_end=True)["generation"])
+        except OSError as exc:
+            if exc.errno != errno.EINVAL:  # Compose refuses an object of another storage class.
+                raise
+    return None
+
+
+@contextlib.contextmanager
+def _unless_stale() -> Iterator[None]:
+    try:
+        yield
+    except OSError as exc:
+        if exc.errno != errno.ESTALE:
+            raise
 
 
 def _continued(entry: Entry) -> Entry:

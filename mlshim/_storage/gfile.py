@@ -21,7 +21,7 @@ from mlshim._core.threads import Background
 from mlshim._core.urls import Url
 from mlshim._storage import errors, retry, unanswered
 from mlshim._storage.reader import download
-from mlshim._storage.store import ABSENT, MIB, PARTS, PIECE, SMALL, Entry, Sink, Snapshot, Source
+from mlshim._storage.store import ABSENT, MIB, PARTS, PIECE, SMALL, Entry, Prefix, Sink, Snapshot, Source
 
 T = TypeVar("T")
 
@@ -53,6 +53,8 @@ def write_all(gfile: Any, url: Url, pieces: Iterable[bytes]) -> None:
 
 
 class GfileStore:
+    versioned = False
+
     def __init__(self, tensorflow: Any) -> None:
         self.gfile = tensorflow.io.gfile
         self._op_error = tensorflow.errors.OpError
@@ -89,7 +91,9 @@ class GfileStore:
             raise errors.missing(url)
         return Entry(url.name, found.length, found.mtime_nsec, generation=found.mtime_nsec or 1)
 
-    def list(self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False) -> Iterator[Entry]:
+    def list(
+        self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False, start: str = ""
+    ) -> Iterator[Entry]:
         if not self._is_folder(folder):
             if folder.is_gs and not self.call(folder, lambda: self.gfile.exists(folder.root)):
                 raise errors.missing_bucket(folder)
@@ -112,7 +116,7 @@ class GfileStore:
         # Not isdir, which answers False to a 403. With the slash, only a folder or its marker can exist.
         return bool(self.call(url, lambda: self.gfile.exists(str(url.as_folder()))))
 
-    def read(self, url: Url) -> Snapshot:
+    def read(self, url: Url, *, unless: int | None = None) -> Snapshot:
         give_up = time.monotonic() + _STAT_CACHE_SECONDS + 1
         while True:
             try:
@@ -133,7 +137,15 @@ class GfileStore:
             raise errors.changed(url)
         return _Stream(self, handle, url, entry, head)
 
-    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
+    def write(
+        self,
+        url: Url,
+        source: Source,
+        *,
+        over: int | None = None,
+        mtime_ns: int | None = None,
+        prefix: Prefix | None = None,
+    ) -> int:
         if url.names_folder:
             self.call(url, lambda: self.gfile.makedirs(str(url)))
             return 0
@@ -143,12 +155,13 @@ class GfileStore:
         activity.stored(url)
         return 0 if over is None else self._generation(url)
 
-    def append(self, url: Url, source: Source, token: str) -> None:
+    def append(self, url: Url, source: Source, token: str, *, whole: tuple[int, Source] | None = None) -> int:
         with tempfile.TemporaryFile(buffering=0) as old:
             with contextlib.suppress(FileNotFoundError):
                 download(self.read(url), old)
             before = Source(old.fileno())
             self.call(url, lambda: write_all(self.gfile, url, chain(before, source)), len(before) + len(source))
+        return 0
 
     def copy(
         self,

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from mlshim._core.urls import Url
 from mlshim._storage import folders
 from mlshim._storage.store import Store
+from mlshim._storage.trees import TreeLister
 
 _MAGIC = re.compile(r"[*?[]")
 
@@ -18,28 +19,35 @@ def expand(store: Store, pattern: Url, *, recursive: bool, hidden: bool) -> list
         return [pattern] if folders.look(store, pattern) else []
     segments = [part if recursive or part != "**" else "*" for part in pattern.name.split("/")]
     try:
-        return sorted(set(_expand(store, Url(pattern.root, ""), segments, hidden)))
+        with TreeLister(store) as lister:
+            return sorted(set(_expand(store, lister, Url(pattern.root, ""), segments, hidden)))
     except FileNotFoundError:  # No such bucket.
         return []
 
 
-def _expand(store: Store, folder: Url, segments: Sequence[str], hidden: bool) -> Iterator[Url]:
+def _expand(
+    store: Store, lister: TreeLister, folder: Url, segments: Sequence[str], hidden: bool, to_come: int = 0
+) -> Iterator[Url]:
     first, *rest = segments
     if rest and not _MAGIC.search(first):
-        yield from _expand(store, folder.child(first + "/"), rest, hidden)
+        yield from _expand(store, lister, folder.child(first + "/"), rest, hidden)
     elif first == "**":
         yield from _expand_deep(store, folder, segments, hidden)
     elif not first:  # The pattern ends in a slash.
         if folders.is_folder(store, folder):
             yield folder
     else:
-        for entry in store.list(folder, _MAGIC.split(first)[0]):
-            name = entry.name.removesuffix("/")
-            if name and _matches(name, first, hidden):
-                if not rest:
-                    yield folder.child(name)
-                elif entry.is_folder:
-                    yield from _expand(store, folder.child(entry.name), rest, hidden)
+        fixed = _MAGIC.split(first)[0]
+        entries = (
+            lister.children(folder, siblings_to_come=to_come) if to_come or not fixed else store.list(folder, fixed)
+        )
+        found = [e for e in entries if (name := e.name.removesuffix("/")) and _matches(name, first, hidden)]
+        if not rest:
+            yield from (folder.child(entry.name.removesuffix("/")) for entry in found)
+            return
+        inner = sorted(entry.name for entry in found if entry.is_folder)
+        for position, name in enumerate(inner):
+            yield from _expand(store, lister, folder.child(name), rest, hidden, len(inner) - position)
 
 
 def _expand_deep(store: Store, folder: Url, segments: Sequence[str], hidden: bool) -> Iterator[Url]:

@@ -18,7 +18,7 @@ _JOB_EVERY = 30.0
 
 
 class Progress:
-    def __init__(self, verb: str, url: Url, total: int) -> None:
+    def __init__(self, verb: str, url: Url | str, total: int) -> None:
         self._label, self._total, self._done = f"{verb} {url}", total, 0
         self._started = time.monotonic()
         self._next = self._started + _QUIET_SECONDS

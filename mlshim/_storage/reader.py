@@ -11,6 +11,7 @@ import shutil
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from mlshim._core.threads import Background, run_all
@@ -74,6 +75,16 @@ def download(snapshot: Snapshot, file: IO[bytes]) -> None:
             shutil.copyfileobj(content, out, PIECE)
 
 
+def downloaded(snapshot: Snapshot) -> IO[bytes]:
+    local = tempfile.TemporaryFile(buffering=0)
+    try:
+        download(snapshot, local)
+    except BaseException:
+        local.close()
+        raise
+    return local
+
+
 def _download_stored(snapshot: Snapshot, file: IO[bytes]) -> None:
     lock = threading.Lock()
     head, size = snapshot.head, snapshot.entry.size
@@ -111,8 +122,9 @@ class Reader(io.RawIOBase):
 
     mode = "rb"
 
-    def __init__(self, snapshot: Snapshot, name: str | bytes) -> None:
-        self.name = name
+    def __init__(self, snapshot: Snapshot, name: str | bytes, whole: Callable[[], IO[bytes]] | None = None) -> None:
+        """`whole` opens a local file that has all of the content."""
+        self.name, self._whole = name, whole or (lambda: downloaded(snapshot))
         self._snapshot, self._size, self._position = snapshot, snapshot.entry.size, 0
         self._head = self._block = _Block(0, snapshot.head)
         self._ahead: deque[tuple[int, int, Background[_Block]]] = deque()
@@ -143,15 +155,14 @@ class Reader(io.RawIOBase):
         self._require_open()
         if self._local is None:
             self._drop_ahead()
-            local = tempfile.TemporaryFile(buffering=0)
-            try:
-                download(self._snapshot, local)
-            except BaseException:
-                local.close()
-                raise
+            local = self._whole()
             local.seek(self._position)
             self._local = local
         return self._local.fileno()
+
+    def descriptor(self) -> int | None:
+        """`fileno`, if that has been called."""
+        return self._local.fileno() if self._local else None
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._require_open()
@@ -168,6 +179,7 @@ class Reader(io.RawIOBase):
         if self._local is not None:
             self._local.close()
         self._head = self._block = _Block(0, b"")
+        self._snapshot.close()
         super().close()
 
     def read(self, size: int | None = -1) -> bytes:

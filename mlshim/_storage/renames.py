@@ -154,7 +154,7 @@ def _record(intent: _Intent, records: str) -> str | None:
 def _forget(record: str | None) -> None:
     if record:
         with contextlib.suppress(OSError):  # Carrying it out again would change nothing.
-            store_for(parse(record), batch=True).delete(parse(record)) if is_remote(record) else os.remove(record)
+            store_for(parse(record)).delete(parse(record)) if is_remote(record) else os.remove(record)
 
 
 def finish_interrupted() -> None:

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from mlshim._core.urls import Url
 from mlshim._storage import crc as _crc
@@ -17,7 +17,9 @@ KIB = 1024
 MIB = 1024 * KIB
 PIECE = 256 * KIB  # What a stream holds in memory at a time.
 SMALL = 8 * MIB  # Below this, an object travels in one request.
+REWRITE_UP_TO = MIB  # Sending a small object again costs fewer requests than composing onto it.
 STREAMS = 16  # Connections for one large object. Over TLS, more only contend for the GIL.
+PAGE = 1000  # Entries in one reply to a listing.
 BATCH = 32  # Connections for many small ones.
 ABSENT = 0  # As a generation to write over: only if there is no such object.
 PARTS = ".mlshim-parts/"  # The folder, at the top of a bucket, that holds temporary objects. Listings hide it.
@@ -48,6 +50,10 @@ class Entry:
         return not self.name or self.name.endswith("/")
 
 
+class Unchanged(Exception):
+    """The caller's copy is of the object's present generation."""
+
+
 class Snapshot:
     """One generation of an object. This base class serves an object that came whole with its first request."""
 
@@ -64,6 +70,9 @@ class Snapshot:
         """Whether `crc` is the checksum of the whole generation. What came whole has been checked already."""
         return True
 
+    def close(self) -> None:
+        """Nothing more will be fetched."""
+
 
 class Source:
     """Bytes to upload: in memory, whole or as a list of buffers, or in an open file. Any thread can read them again."""
@@ -71,6 +80,8 @@ class Source:
     def __init__(
         self, data: bytes | Sequence[bytes | memoryview] | int, start: int = 0, stop: int | None = None
     ) -> None:
+        self.finished_file: str | None = None
+        """A path that holds just these bytes, and that nothing will write to again. A link can stand for a copy."""
         self._data = [data] if isinstance(data, bytes) else data
         if stop is None:
             stop = os.fstat(self._data).st_size if isinstance(self._data, int) else sum(map(len, self._data))
@@ -115,22 +126,50 @@ class Source:
         return digest.digest()
 
 
+class Prefix(NamedTuple):
+    """Says that this generation of the object is the first `length` bytes of the content that it is to have."""
+
+    generation: int
+    length: int
+
+
 class Store(Protocol):
     """Each method raises the built-in `OSError` subclasses, and a missed precondition as ESTALE."""
+
+    versioned: bool
+    """Whether a generation names one content for good, so that a copy of it can be kept."""
 
     def stat(self, url: Url) -> Entry:
         """The object of exactly this name."""
 
-    def list(self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False) -> Iterator[Entry]:
-        """What a folder holds under names that start with `prefix`. `probe` says that one entry will do."""
+    def list(
+        self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False, start: str = ""
+    ) -> Iterator[Entry]:
+        """What a folder holds under names that begin with `prefix`.
 
-    def read(self, url: Url) -> Snapshot: ...
+        `probe` says that one entry will do, and `start` that the names before it may be left out.
+        """
 
-    def write(self, url: Url, source: Source, *, over: int | None = None, mtime_ns: int | None = None) -> int:
+    def read(self, url: Url, *, unless: int | None = None) -> Snapshot:
+        """Raises `Unchanged` if the object has the generation `unless`."""
+
+    def write(
+        self,
+        url: Url,
+        source: Source,
+        *,
+        over: int | None = None,
+        mtime_ns: int | None = None,
+        prefix: Prefix | None = None,
+    ) -> int:
         """Store an object whole, if need be only over one generation, and return its own. A folder gets a marker."""
 
-    def append(self, url: Url, source: Source, token: str) -> None:
-        """Add to an object, or create it. Calls with one token add once."""
+    def append(self, url: Url, source: Source, token: str, *, whole: tuple[int, Source] | None = None) -> int:
+        """Add to an object, or create it. Calls with one token add once.
+
+        `whole` is a generation, and the content that results if the object still has it. Where it did, the new
+        generation is returned, and otherwise 0.
+        """
 
     def copy(
         self,

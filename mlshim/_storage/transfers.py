@@ -8,7 +8,8 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 from mlshim._core import notices
 from mlshim._core.threads import run_all
@@ -17,12 +18,12 @@ from mlshim._storage import errors
 from mlshim._storage.backends import store_for
 from mlshim._storage.folders import snapshot_of
 from mlshim._storage.reader import Reader, download
-from mlshim._storage.store import ABSENT, BATCH, PIECE, SMALL, Entry, Snapshot, Source, new_token
+from mlshim._storage.store import ABSENT, BATCH, PIECE, SMALL, Entry, Snapshot, Source, Store, new_token
 
 Place = Url | str
 """A remote or a local path."""
 
-_LARGE_AT_ONCE = 2  # Each already uses many connections.
+R = TypeVar("R")
 
 
 def child(folder: Place, name: str) -> Place:
@@ -38,7 +39,6 @@ def copy_file(
     source: Place,
     target: Place,
     *,
-    batch: bool = False,
     over: int | None = None,
     keep_time: bool = False,
     listed: Entry | None = None,
@@ -53,9 +53,9 @@ def copy_file(
         else:
             mtime_ns = os.stat(source).st_mtime_ns if keep_time else None
             with _as_regular_file(source) as fd:
-                store_for(target, batch=batch).write(target, Source(fd), over=over, mtime_ns=mtime_ns)
+                store_for(target).write(target, Source(fd), over=over, mtime_ns=mtime_ns)
         return None
-    store = store_for(source, batch=batch)
+    store = store_for(source)
     if isinstance(target, Url) and source.is_gs and target.is_gs:
         return store.copy(source, target, over=over, keep_time=keep_time)
     snapshot = snapshot_of(store, source)
@@ -65,7 +65,7 @@ def copy_file(
     if isinstance(target, Url):
         with tempfile.TemporaryFile(buffering=0) as local:
             download(snapshot, local)
-            store_for(target, batch=batch).write(target, Source(local.fileno()), over=over, mtime_ns=mtime_ns)
+            store_for(target).write(target, Source(local.fileno()), over=over, mtime_ns=mtime_ns)
     else:
         _download_to(snapshot, target, mtime_ns)
     return snapshot.entry.generation
@@ -76,13 +76,22 @@ def _download_to(snapshot: Snapshot, target: str, mtime_ns: int | None) -> None:
         with open(target, "wb") as out, Reader(snapshot, target) as reader:
             shutil.copyfileobj(reader, out, PIECE)
         return
+    with replacing(target, mtime_ns) as partial, open(partial, "wb", buffering=0) as local:
+        download(snapshot, local)
+
+
+@contextlib.contextmanager
+def replacing(target: str, mtime_ns: int | None) -> Iterator[str]:
+    """An empty local file, which takes the target's place unless the block raises."""
     real = os.path.realpath(target)
     partial = os.path.join(os.path.dirname(real), f".mlshim-{new_token()}")
     try:
-        with open(partial, "xb", buffering=0) as local:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(real, partial)
-            download(snapshot, local)
+        open(partial, "xb").close()
+        with contextlib.suppress(FileNotFoundError):  # A private file's new content is never readable by others.
+            os.chmod(partial, os.stat(real).st_mode | 0o600)
+        yield partial
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(real, partial)
         if mtime_ns is not None:
             os.utime(partial, ns=(mtime_ns, mtime_ns))
         os.replace(partial, real)
@@ -113,7 +122,7 @@ def tree(folder: Place, *, moving: bool = False) -> list[Entry]:
     Links are followed, as a copy follows them. A move would keep them, so for one they must stay inside the folder.
     """
     if isinstance(folder, Url):
-        return list(store_for(folder, batch=True).list(folder.as_folder(), recursive=True))
+        return list(store_for(folder).list(folder.as_folder(), recursive=True))
 
     def fail(exc: OSError) -> None:
         raise exc
@@ -149,8 +158,10 @@ def copy_entries(
     source: Place, target: Place, entries: list[Entry], *, keep_times: bool = True
 ) -> dict[str, int | None]:
     """Copy these entries of `tree(source)`. Returns what `copy_file` did, by name."""
+    if isinstance(target, str):  # Some tools mark a folder by an empty object of its name, which no disk can hold.
+        above = {entry.name[:end] for entry in entries for end, letter in enumerate(entry.name) if letter == "/"}
+        entries = [entry for entry in entries if entry.size or entry.name not in above]
     targets = {entry.name: child(target, entry.name) for entry in entries}
-    batch = sum(not entry.is_folder for entry in entries) > 1
     if isinstance(target, str):
         for folder in {target, *(os.path.dirname(str(path)) for path in targets.values())}:
             os.makedirs(folder, exist_ok=True)
@@ -159,23 +170,28 @@ def copy_entries(
         empty = [target.child(entry.name) for entry in entries if entry.is_folder and entry.name not in parents]
         run_all(make_marker, empty, BATCH)
 
-    def copy(entry: Entry) -> tuple[str, int | None]:
-        origin = source.child(entry.name) if isinstance(source, Url) else os.path.join(source, entry.name)
-        return entry.name, copy_file(origin, targets[entry.name], batch=batch, keep_time=keep_times, listed=entry)
+    files = {entry.name: entry for entry in entries if not entry.is_folder}
 
-    files = [entry for entry in entries if not entry.is_folder]
-    copied = run_all(copy, [entry for entry in files if entry.size < SMALL // 4], BATCH)
-    # Each of these is held in memory.
-    copied += run_all(copy, [entry for entry in files if SMALL // 4 <= entry.size < SMALL], 8)
-    copied += run_all(copy, [entry for entry in files if entry.size >= SMALL], _LARGE_AT_ONCE)
-    return dict(copied)
+    def copy(name: str) -> tuple[str, int | None]:
+        origin = source.child(name) if isinstance(source, Url) else os.path.join(source, name)
+        return name, copy_file(origin, targets[name], keep_time=keep_times, listed=files[name])
+
+    return dict(by_size(copy, {name: entry.size for name, entry in files.items()}))
 
 
-def make_marker(folder: Url) -> None:
+def by_size(transfer: Callable[[str], R], sizes: Mapping[str, int]) -> list[R]:
+    """Call it for each name: many small files at once, fewer that are held in memory, and two that are streamed."""
+    results = []
+    for least, most, width in ((0, SMALL // 4, BATCH), (SMALL // 4, SMALL, 8), (SMALL, float("inf"), 2)):
+        results += run_all(transfer, [name for name, size in sizes.items() if least <= size < most], width)
+    return results
+
+
+def make_marker(folder: Url, store: Store | None = None) -> None:
     """An empty object named `folder/` is what lets an empty folder exist."""
     if folder.name:
         try:
-            store_for(folder, batch=True).write(folder, Source(b""), over=ABSENT)
+            (store or store_for(folder)).write(folder, Source(b""), over=ABSENT)
         except OSError as exc:
             if exc.errno != errno.ESTALE:  # Another worker made it first.
                 raise
@@ -186,7 +202,7 @@ def delete_entries(folder: Url, generations: Mapping[str, int | None]) -> None:
 
     An object that has another generation than the one given was written later, and stays.
     """
-    store = store_for(folder, batch=True)
+    store = store_for(folder)
 
     def delete(name: str) -> None:
         if folder.child(name).name:

@@ -20,8 +20,10 @@ from mlshim._reports import publish
 from mlshim._reports.report import Report, as_json, from_json
 from mlshim._supervisor import interpreter
 
-# Recovering a large file may take long, and every request inside the child has a deadline of its own.
+# Every request inside the child has a deadline of its own.
 _SECONDS = 900.0
+FILE_NOT_STORED = 120
+"""As Python itself exits when its last flush fails."""
 _START = "from mlshim._supervisor.delivery import deliver; deliver()"
 
 
@@ -31,6 +33,7 @@ class Delivery:
         self._scratch = os.path.dirname(link.folder)
         self._last: threads.Background[None] | None = None
         self._final: str | None = None
+        self.lost_a_file = False
 
     def send_report(self, report: Report) -> None:
         if report.outcome == "ended":
@@ -42,12 +45,12 @@ class Delivery:
         if identity.inside_job():
             self._send(warning=text)
 
-    def finish(self) -> None:
+    def finish(self, status: int) -> None:
         """Deliver what is left, and remove the scratch folder unless it holds something that could not be."""
         shutil.rmtree(self._link.folder, ignore_errors=True)
         leftovers = os.path.isdir(self._scratch) and bool(os.listdir(self._scratch))
         if self._final or leftovers:
-            self._send(report=self._final, scratch=self._scratch if leftovers else None)
+            self._send(report=self._final, scratch=self._scratch if leftovers else None, status=str(status))
         if self._last is not None:
             self._last.result()
         with contextlib.suppress(OSError):
@@ -65,7 +68,9 @@ class Delivery:
             earlier.wait()  # A later report replaces an earlier one of its name, so their order matters.
         command = [*interpreter.python_running(_START), *([f"--job-dir={self._job_dir}"] if self._job_dir else [])]
         try:
-            subprocess.run(command, input=json.dumps(errand).encode(), timeout=_SECONDS)
+            seconds = None if errand.get("scratch") else _SECONDS  # What is owed to the bucket may be of any size.
+            status = subprocess.run(command, input=json.dumps(errand).encode(), timeout=seconds).returncode
+            self.lost_a_file |= status == FILE_NOT_STORED
         except (OSError, subprocess.TimeoutExpired) as exc:
             notices.say(f"mlshim: delivery did not finish: {type(exc).__name__}\n")
 
@@ -79,7 +84,7 @@ def deliver() -> None:
     _try("log the report", lambda: _log(report, errand.get("warning")))
     if scratch := errand.get("scratch"):
         _try("deliver the last logs", lambda: _drain(scratch))
-        _try("publish the flushed files", lambda: _recover(scratch))
+        _try("store the files that are owed", lambda: _recover(scratch, errand["status"] == "0"))
 
 
 def _try(what: str, step: Callable[[], None]) -> None:
@@ -108,8 +113,7 @@ def _drain(scratch: str) -> None:
     delivery.drain(scratch, publish.SECONDS)
 
 
-def _recover(scratch: str) -> None:
+def _recover(scratch: str, exited_well: bool) -> None:
     from mlshim._mirror import recovery
 
-    for url in recovery.recover(scratch):
-        notices.say(f"mlshim: published what the trainer had flushed to {url}\n")
+    recovery.recover(scratch, exited_well=exited_well)  # A failure gives this process its status.

@@ -15,7 +15,7 @@ from mlshim._core.parent_link import ParentLink
 from mlshim._reports import output, publish
 from mlshim._reports.report import Report, before_the_end, cleaned, from_json, versions
 from mlshim._supervisor import deaths
-from mlshim._supervisor.delivery import Delivery
+from mlshim._supervisor.delivery import FILE_NOT_STORED, Delivery
 from mlshim._supervisor.frozen import FrozenWatch
 from mlshim._supervisor.signals import Signals
 from mlshim._supervisor.sigterms import SigtermRecord
@@ -64,7 +64,8 @@ class Supervisor:
         final = status if self._imposed is None else self._imposed
         self._guarded(self._pass_reports_on)
         self._guarded(lambda: self._report_ending(final, ended_at))
-        self._guarded(self._delivery.finish)
+        self._guarded(lambda: self._delivery.finish(final))
+        final = final or (FILE_NOT_STORED if self._delivery.lost_a_file else 0)
         # A slow reader, such as a pager, is owed the rest. One that stopped reading may be why the job was ended.
         if final != -signal.SIGTERM and (self._last_words is None or self._last_words.kind != "hang"):
             self._signals.release(signal.SIGTERM)

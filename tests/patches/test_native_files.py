@@ -95,7 +95,7 @@ def test_a_file_that_is_opened_for_each_sample_is_downloaded_once(installed, clo
             with h5py.File("gs://bkt/a.h5") as file:
                 assert file["x"][index] == 5 + index
     """)
-    assert sum(request.op == "read" for request in cloud.requests) == 1
+    assert [request.status for request in cloud.requests if request.op == "read"] == [304] * 3
 
 
 def test_memory_maps_left_open_upload_their_data_and_not_zeros(installed, cloud):

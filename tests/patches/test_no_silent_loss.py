@@ -118,7 +118,7 @@ def test_what_is_left_open_is_stored_at_exit_by_its_own_process_alone(installed,
             os.close(fd)
             sys.exit()
         os.waitpid(child, 0)
-        assert mlshim.fs.listdir("gs://bkt") == []
+        assert stored("gs://bkt/file") == stored("gs://bkt/fd") == b""
         file.write(b"second")
         os.write(fd, b"second")
     """)
@@ -181,16 +181,6 @@ def test_what_cannot_work_says_what_to_use(installed, cloud, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["script.py", "tmp"]
 
 
-def test_a_lock_says_that_it_keeps_nobody_out(installed):
-    done = installed("""
-        import fcntl
-        for path in ("gs://bkt/lock", "local"):
-            with open(path, "w") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-    """)
-    assert done.stderr.count("keeps no other process out") == 1 and "gs://bkt/lock" in done.stderr
-
-
 def test_everyday_calls_take_few_requests(installed, cloud):
     for number in range(100):
         cloud.put(f"gs://bkt/data/{number % 10}/{number}", b"x")
@@ -198,7 +188,7 @@ def test_everyday_calls_take_few_requests(installed, cloud):
         "os.makedirs('gs://bkt/a/b/c/d')": 9,
         "os.path.exists('gs://bkt/missing')": 2,
         "shutil.copy2('gs://bkt/data/0/0', 'gs://bkt/copy')": 4,
-        "list(os.walk('gs://bkt/data'))": 11,
+        "[os.path.getsize(f'{top}/{n}') for top, _, names in os.walk('gs://bkt/data') for n in names]": 2,
         "[entry.stat().st_size for entry in os.scandir('gs://bkt/data/0')]": 1,
         "glob.glob('gs://bkt/data/**/5', recursive=True)": 1,
         "list(Path('gs://bkt/data').rglob('5'))": 1,

@@ -96,11 +96,10 @@ def test_memory_maps(root):
     assert isinstance(mapped, np.memmap) and mapped.tolist() == [0, 1, 2, 3] and not mapped.flags.writeable
     mlshim.np_load(f"{root}/m.npy", "c")[0] = 9
     assert mlshim.np_load(f"{root}/m.npy")[0] == 0
-    with pytest.raises(ValueError, match="staged"):
-        mlshim.np_load(f"{root}/m.npy", "r+")
+    mlshim.np_load(f"{root}/m.npy", "r+")[1] = 8
     with mlshim.staged(f"{root}/m.npy", "r+") as path:
         np.load(path, "r+")[0] = 7
-    assert mlshim.np_load(f"{root}/m.npy")[0] == 7
+    assert mlshim.np_load(f"{root}/m.npy").tolist() == [7, 8, 2, 3]
 
 
 def test_a_header_that_claims_too_much_is_refused_before_allocating(root):

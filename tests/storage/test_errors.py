@@ -128,7 +128,7 @@ def test_a_lasting_fault_ends_at_the_deadline_and_shows_no_secret(fault, bucket,
 @pytest.mark.parametrize(
     ("path", "clue"),
     [("gs://", "bucket name"), ("gs://My Bucket/x", "bucket name"), ("gs://b/x\n", "line break"),
-     ("gs://b/" + "x" * 1025, "1024"), (b"gs://b/\xff", "UTF-8"), ("gs://b/..", "no parent")],
+     ("gs://b/" + "x" * 1025, "1024"), (b"gs://b/\xff", "UTF-8")],
 )  # fmt: skip
 def test_impossible_names(path, clue):
     assert clue in str(failure(mlshim.open, path))

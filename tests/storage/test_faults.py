@@ -16,6 +16,9 @@ import pytest
 
 import mlshim
 from mlshim import fs
+from mlshim._core.urls import parse
+from mlshim._storage.backends import client_store
+from mlshim._storage.store import Source
 
 SIZES = {"small": 50_000, "stream": 9_000_000, "parallel": 18_000_000}
 DATA = random.Random(0).randbytes(max(SIZES.values()))
@@ -63,8 +66,8 @@ def ops(cloud, client=None):
 @both_paths
 @pytest.mark.parametrize("fault", [429, 503, "cut", pytest.param("stall", marks=pytest.mark.slow)])
 def test_reads_survive(fault, data, safe_bucket, local_cloud):
-    local_cloud.put(f"{safe_bucket}/f", data)
     for read in (whole, streamed, staged):
+        local_cloud.put(f"{safe_bucket}/f", data)  # A new generation, of which there is no copy.
         struck = local_cloud.inject(fault, op="read", after=int(data is DATA))
         assert read(f"{safe_bucket}/f") == data and struck.hits == 1
     local_cloud.clear_faults()
@@ -98,20 +101,23 @@ def test_a_lost_last_reply_applies_a_write_once(mode, data, safe_bucket, local_c
 
 
 def test_a_lost_reply_is_recognised_after_someone_else_has_appended(bucket, local_cloud):
+    def on_another_machine():
+        client_store().append(parse(f"{bucket}/f"), Source(b"theirs"), "their-token")
+
     local_cloud.put(f"{bucket}/f", b"old ")
     with mlshim.open(f"{bucket}/f", "ab") as f:
         f.write(b"mine ")
         local_cloud.inject("lost_reply", op="write")
-        local_cloud.inject(lambda: write(f"{bucket}/f", b"theirs", "ab"), op="stat", after=1)
+        local_cloud.inject(on_another_machine, op="stat")
     assert local_cloud.get(f"{bucket}/f") == b"old mine theirs"
 
 
 @both_paths
 def test_a_flipped_bit_going_down_gives_right_data_or_an_error(data, safe_bucket, local_cloud):
     np.save(npy := io.BytesIO(), np.frombuffer(data, "u1"))
-    local_cloud.put(f"{safe_bucket}/f", data)
     local_cloud.put(f"{safe_bucket}/f.npy", npy.getvalue())
     for read in (whole, streamed, staged, lambda path: mlshim.np_load(path + ".npy").tobytes()):
+        local_cloud.put(f"{safe_bucket}/f", data)
         struck = local_cloud.inject("flip", op="read", after=int(data is DATA))
         if data is DATA and read is not staged:  # Bytes that the caller already has cannot be fetched again.
             with pytest.raises(OSError, match="CRC32C"):
@@ -179,13 +185,14 @@ def test_appenders_lose_no_line(start, safe_bucket, local_cloud):
 
 @both_paths
 def test_one_of_two_exclusive_writers_wins(data, safe_bucket, local_cloud):
-    first, second = (mlshim.open(f"{safe_bucket}/f", "xb") for _ in range(2))
-    first.write(data)
-    second.write(data)
-    first.close()
+    ours = mlshim.open(f"{safe_bucket}/f", "xb")
+    with pytest.raises(FileExistsError):
+        mlshim.open(f"{safe_bucket}/f", "xb")
+    ours.write(data)
+    local_cloud.put(f"{safe_bucket}/f", b"another machine's")
     with pytest.raises(FileExistsError, match="kept in"):
-        second.close()
-    assert everything(local_cloud, safe_bucket) == {"f": data}
+        ours.close()
+    assert everything(local_cloud, safe_bucket) == {"f": b"another machine's"}
 
 
 def test_an_update_never_overwrites_someone_elses(safe_bucket, local_cloud):

@@ -94,7 +94,7 @@ def test_saving_under_a_temporary_name_takes_one_request_to_rename(bucket, local
         put(f"{bucket}/m.tmp", step)
         local_cloud.requests.clear()
         fs.rename(f"{bucket}/m.tmp", f"{bucket}/m")
-        assert ops(local_cloud) == (["list", "move"] if step == b"1" else ["move"])  # A disk refuses a folder's name.
+        assert ops(local_cloud) == ["move"]
         assert everything(local_cloud, bucket) == {"m": step}
 
 

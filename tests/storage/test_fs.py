@@ -213,7 +213,7 @@ def test_a_doubled_slash_is_folded_unless_that_very_name_exists(bucket, local_cl
     fs.rename(f"{bucket}/model//w.npy", f"{bucket}/model//v.npy")
     assert local_cloud.list(bucket) == [f"{bucket}/model/{name}" for name in ("/old.txt", "notes.txt", "v.npy")]
     assert (get(f"{bucket}/model//old.txt"), get(f"{bucket}/model//notes.txt")) == (b"literal", b"x")
-    assert fs.glob(f"{bucket}/model//*.txt") == [f"{bucket}/model//old.txt", f"{bucket}/model/notes.txt"]
+    assert fs.glob(f"{bucket}/model//*.txt") == [f"{bucket}/model//notes.txt", f"{bucket}/model//old.txt"]
 
 
 def test_copy_refuses_the_same_file_in_another_spelling(bucket):

@@ -48,6 +48,11 @@ def trainer(bucket, local_cloud, run_python, tmp_path):
     return run
 
 
+@pytest.fixture(autouse=True)
+def _own_temporary_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # What is cut short is set aside there.
+
+
 @pytest.mark.parametrize("mode", ["w", "wb", "a", "r+b"])
 def test_an_exception_inside_with_keeps_the_old_object(mode, root, caplog):
     with mlshim.open(f"{root}/f", "wb") as f:
@@ -55,9 +60,9 @@ def test_an_exception_inside_with_keeps_the_old_object(mode, root, caplog):
     with pytest.raises(KeyboardInterrupt), mlshim.open(f"{root}/f", mode) as f:
         f.write(b"half" if "b" in mode else "half")
         f.tell()
-        assert read(f"{root}/f") == b"old"
         raise KeyboardInterrupt
     assert read(f"{root}/f") == b"old" and "was left as it was" in caplog.text
+    assert read(caplog.messages[-1].rpartition(" is in ")[2]) == b"half"
 
 
 @pytest.mark.parametrize("wrap", [contextlib.closing, io.TextIOWrapper, "gzip", "zip"])
@@ -99,12 +104,14 @@ def test_saving_because_of_an_exception_is_stored(bucket, local_cloud):
     assert [read(f"{bucket}/{name}") for name in ("dump", "results", "sink")] == [b"dump", b"", b"line"]
 
 
-def test_a_dropped_writer_is_stored_by_the_next_call_or_by_itself(bucket, local_cloud):
+def test_a_dropped_writer_is_stored_before_the_program_goes_on(bucket, local_cloud):
     pickle.dump(1, mlshim.open(f"{bucket}/a", "wb"))
-    assert pickle.loads(read(f"{bucket}/a")) == 1
+    assert pickle.loads(local_cloud.get(f"{bucket}/a")) == 1
     mlshim.open(f"{bucket}/b", "w").write("b")
-    until(lambda: local_cloud.list(f"{bucket}/b"))
     assert local_cloud.get(f"{bucket}/b") == b"b"
+    with pytest.raises((pickle.PicklingError, AttributeError)):
+        pickle.dump([bytes(99999), lambda: 0], mlshim.open(f"{bucket}/a", "wb"))
+    assert pickle.loads(local_cloud.get(f"{bucket}/a")) == 1
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("w", b"2"), ("a", b"012")])
@@ -183,15 +190,15 @@ def test_flush_publishes_logs_alone_and_gives_up_rollback(bucket, local_cloud):
             for mode, f in files.items():
                 f.write(b"." if "b" in mode else ".")
                 f.seek(f.tell()) if mode == "w+" else f.flush()
-        until(lambda: all(local_cloud.list(f"{bucket}/{m}") and len(read(f"{bucket}/{m}")) == 200 for m in ("w", "ab")))
-        assert local_cloud.list(bucket) == [f"{bucket}/ab", f"{bucket}/w"]
-        assert sum(request.op == "write" for request in local_cloud.requests) <= 6
+        logs = [f"{bucket}/{mode}" for mode in ("ab", "w", "x")]
+        until(lambda: all(local_cloud.list(url) and len(local_cloud.get(url)) == 200 for url in logs))
+        assert local_cloud.list(bucket) == logs
+        assert sum(request.op == "write" for request in local_cloud.requests) <= 9
         files["w"].write("!")
         files["ab"].write(b"!")
         raise ZeroDivisionError
-    assert {url: local_cloud.get(url) for url in local_cloud.list(bucket)} == {
-        f"{bucket}/{mode}": b"." * 200 + b"!" for mode in ("ab", "w")
-    }
+    sizes = {url.rpartition("/")[2]: len(local_cloud.get(url)) for url in local_cloud.list(bucket)}
+    assert sizes == {"ab": 201, "w": 201, "x": 200, "w+": 200}  # The start of a new text is of use.
 
 
 @pytest.mark.parametrize(
@@ -203,18 +210,24 @@ def test_flush_publishes_logs_alone_and_gives_up_rollback(bucket, local_cloud):
         ("import atexit; atexit.register(lambda: f.write('er')); f = open(p, 'w'); f.write('new')", b"newer"),
         ("import atexit; atexit.register(lambda: open(p, 'wb').write(bytes(17_000_000))); 1/0", bytes(17_000_000)),
         ("pickle.dump([bytes(99999), lambda: 0], open(p, 'wb'))", b"old"),
-        ("import threading; threading.Timer(2, id, [0]).start(); open(p, 'w').write('half'); 1/0", b"old"),
+        ("open(p, 'w').write('new'); 1/0", b"new"),
+        ("open(p, 'wb').write(b'new'); os._exit(0)", b"new"),
+        ("with open(p, 'w') as f: f.write('new'); sys.exit(0)", b"new"),
+        ("with open(p, 'wb') as f: f.write(b'half'); sys.exit(1)", b"old"),
+        ("f = open(p, 'wb'); f.write(b'ha'); sys.exit(1)", b"old"),
+        ("f = open(p, 'wb'); f.write(b'record'); f.flush(); os.fsync(f.fileno()); 1/0", b"record"),
         ("f = open(p, 'w'); f.write('half'); 1/0", b"old"),
         ("f = open(p, 'a'); f.write(' more'); 1/0", b"old more"),
         ("f = open(p, 'w'); print('log', file=f, flush=True); f.write('end'); 1/0", b"log\nend"),
     ],
-    ids=range(10),
+    ids=range(15),
 )  # fmt: skip
 def test_files_never_closed(source, expected, trainer):
     done, stored = trainer(source)
     assert stored == expected, done.stderr
     assert ("was left as it was" in done.stderr) == (expected == b"old")
-    assert list(trainer.temp.iterdir()) == []
+    if "os._exit" not in source:
+        assert [path.name[:14] for path in trainer.temp.iterdir()] == ["mlshim-unsaved"] * (expected == b"old")
 
 
 @FORKS
@@ -225,7 +238,10 @@ def test_a_forked_child_neither_stores_nor_damages_its_parents_file(trainer):
         if os.fork() == 0:
             assert open(p).read() == "old"
             sys.exit(0)
-        assert os.wait()[1] == 0 and open(p).read() == "old"
+        assert os.wait()[1] == 0
+        if os.fork() == 0:
+            sys.exit(open(p).read() != "old")
+        assert os.wait()[1] == 0
         f.write("second")
         f.close()
     """)
@@ -252,7 +268,7 @@ def test_workers_store_what_they_drop(method, trainer):
                 worker.join()
             print(open(p + "-pool").read(), open(p + "-process").read())
     """)
-    assert (done.stdout, stored) == ("worker worker\n", b"old"), done.stderr
+    assert (done.stdout, stored) == ("worker worker\n", b"worker"), done.stderr
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
@@ -269,9 +285,10 @@ def test_a_killed_process_leaves_its_flushed_logs_for_recovery(trainer, bucket, 
     """
     done, _ = trainer(source, **{scratch.SHARED: str(trainer.temp)})
     assert done.returncode == -signal.SIGKILL
-    assert sorted(recover(str(trainer.temp))) == [f"{bucket}/f", f"{bucket}/f.txt"]
+    recover(str(trainer.temp))
     assert [local_cloud.get(url) for url in local_cloud.list(bucket)] == [b"old one\ntwo\n", b"text\n"]
-    assert recover(str(trainer.temp)) == []
+    assert [path.stat().st_size for path in trainer.temp.parent.glob("mlshim-unsaved-*/f.ckpt")] == [99999]
+    assert list(trainer.temp.iterdir()) == []
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs resource limits")

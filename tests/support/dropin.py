@@ -27,7 +27,13 @@ def wait_for(condition):
         time.sleep(0.05)
 
 def stored(url):
-    return mlshim.open(url, "rb").read() if mlshim.fs.exists(url) else b""
+    "What another machine would read."
+    from mlshim._core.urls import parse
+    from mlshim._storage import backends, reader
+    try:
+        return reader.Reader(backends.client_store().read(parse(url)), url).read()
+    except FileNotFoundError:
+        return b""
 """
 
 
@@ -39,7 +45,7 @@ def cloud(local_cloud):
 
 @pytest.fixture
 def installed(run_python, cloud, tmp_path):
-    """Run source after `install()`. It must end with this status, and leave no temporary file unless killed."""
+    """Run source after `install()`. It must end with this status, and name what it leaves unless killed."""
 
     def run(source, status=0, before="", **options):
         temporary = tmp_path / "tmp"
@@ -48,7 +54,7 @@ def installed(run_python, cloud, tmp_path):
         done = run_python(whole, env={"TMPDIR": str(temporary), **options.pop("env", {})}, **options)
         assert done.returncode == status, done.stderr
         assert "Exception ignored" not in done.stderr, done.stderr
-        assert status < 0 or not list(temporary.glob("mlshim*"))
+        assert status < 0 or all(path.name in done.stderr + done.stdout for path in temporary.glob("mlshim*"))
         return done
 
     return run

@@ -1,0 +1,79 @@
+"""`fsync`, `flock` and `lockf` on an object's descriptor.
+
+Two opens of one name may have different local files, so a lock is taken on a file that stands for the name. It keeps
+out the processes of this machine.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from mlshim._core import lexical
+from mlshim._mirror import area
+from mlshim._mirror.holds import Hold
+from mlshim._mirror.locating import locate
+
+by_descriptor: weakref.WeakValueDictionary[int, Hold] = weakref.WeakValueDictionary()
+_lock_files: weakref.WeakKeyDictionary[Any, io.FileIO] = weakref.WeakKeyDictionary()
+readers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _hold_of(file: Any) -> Hold | None:
+    """None too if native code has closed the descriptor, and the number now means another file."""
+    try:
+        fd = file if isinstance(file, int) else file.fileno()
+        hold = by_descriptor.get(fd)
+        return hold if hold and os.path.samestat(os.fstat(fd), os.stat(hold.draft.path)) else None
+    except (AttributeError, OSError, ValueError):
+        return None
+
+
+def fsync(original: Callable[[Any], None], fd: Any) -> None:
+    hold = _hold_of(fd) if by_descriptor else None
+    if hold is None:
+        return original(fd)
+    hold.flushed()  # The draft need not reach this disk: it goes with the machine anyway.
+
+
+def lock(original: Callable[..., Any], fd: Any, *args: Any) -> Any:
+    owner: Any = _hold_of(fd) if by_descriptor else None
+    if owner is not None:
+        url = owner.draft.url
+        owner.draft.share()  # Whoever has the lock next must see what was written under it.
+    elif owner := next((each for each in list(readers) if _is_descriptor_of(each, fd)), None):
+        url = locate(owner.name)[1]
+    else:
+        return original(fd, *args)
+    if owner not in _lock_files:
+        area.current().join()
+        _lock_files[owner] = io.FileIO(area.current().file("names", f"{area.key(url)}.flock"), "a+")
+    return original(_lock_files[owner].fileno(), *args)
+
+
+def _is_descriptor_of(reader: Any, fd: Any) -> bool:
+    number = fd if isinstance(fd, int) else fd.fileno()
+    return not reader.closed and lexical.is_gs(reader.name) and reader.descriptor() == number
+
+
+def unlock(owner: object) -> None:
+    if file := _lock_files.pop(owner, None):
+        file.close()
+
+
+@functools.cache
+def watch() -> None:
+    """From the first open writer on, with or without `install()`."""
+    calls: list[tuple[Any, str, Callable[..., Any]]] = [(os, "fsync", fsync), (os, "fdatasync", fsync)]
+    if os.name == "posix":
+        import fcntl
+
+        calls += [(fcntl, "flock", lock), (fcntl, "lockf", lock)]
+    for module, name, ours in calls:
+        if isinstance(original := getattr(module, name, None), types.BuiltinFunctionType):
+            setattr(module, name, functools.wraps(original)(functools.partial(ours, original)))

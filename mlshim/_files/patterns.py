@@ -1,0 +1,59 @@
+"""`glob`'s functions."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from mlshim._core.lexical import like
+from mlshim._core.urls import AnyPath, parse
+from mlshim._files.os_calls import exists
+from mlshim._mirror.locating import locate
+from mlshim._storage import errors
+from mlshim._storage import glob as _glob
+
+_MAGIC = re.compile(r"[*?[]")
+
+
+def iglob(
+    pathname: AnyPath,
+    *,
+    root_dir: AnyPath | None = None,
+    dir_fd: int | None = None,
+    recursive: bool = False,
+    include_hidden: bool = False,
+) -> Iterator[Any]:
+    pattern = os.fsdecode(pathname)
+    if pattern.startswith("/"):  # An absolute pattern ignores `root_dir`.
+        options: dict[str, Any] = {"include_hidden": True} if include_hidden else {}
+        return glob.iglob(os.fspath(pathname), recursive=recursive, **options)
+    found = matches("" if root_dir is None else root_dir, pattern, recursive=recursive, hidden=include_hidden)
+    return iter([like(pathname, name) for name in found if name])
+
+
+def matches(root: AnyPath, pattern: str, *, recursive: bool, hidden: bool) -> list[str]:
+    """The matches of a pattern, spelled as it is. It starts from `root`, whose own name is taken literally."""
+    magic = _MAGIC.search(pattern)
+    if magic is None:
+        return [pattern] if exists(os.path.join(os.fsdecode(root), pattern)) else []
+    fixed = pattern[: pattern.rfind("/", 0, magic.start()) + 1]
+    start = os.path.join(os.fsdecode(root), fixed)
+    rest = re.sub(r"/(\.?/)+", "/", pattern[len(fixed) :])
+    if start.rstrip("/") == "gs:":
+        raise errors.error(errno.EINVAL, "A pattern cannot range over buckets: name one", pattern)
+    if ".." in rest.split("/"):
+        raise errors.error(
+            errno.EINVAL, "`..` cannot follow a wildcard in a bucket: take the matches' parents", pattern
+        )
+    store, located = locate(start)
+    names: set[str] = set()
+    # What TensorFlow wrote under a doubled slash matches, and so does what Python wrote beside it.
+    for folder in {located, parse(start), parse(start).folded()} if "//" in start[len("gs://") :] else {located}:
+        escaped = folder._replace(name=glob.escape(folder.name))
+        found = _glob.expand(store, escaped.child(rest), recursive=recursive, hidden=hidden)
+        names.update(fixed + url.name[len(folder.name) :] for url in found)
+    return sorted(names)

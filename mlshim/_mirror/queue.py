@@ -1,0 +1,270 @@
+"""Write-back's queue: the changes that a machine owes the bucket, sent one at a time in the order they were made.
+
+`journal` has a line for each change. Beside it are the files that they store, and notes of how far sending has got.
+Any process may send, under a lock, and sending a change again after a crash does no harm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import IO, Literal
+
+from mlshim._core import notices
+from mlshim._core.errors import cause_of, fix_of
+from mlshim._core.threads import Role, start_thread
+from mlshim._core.urls import Url, parse
+from mlshim._mirror import area, locks, unsaved
+from mlshim._mirror.area import Area
+from mlshim._storage import errors, renames, transfers
+from mlshim._storage.backends import client_store
+from mlshim._storage.progress import Progress
+from mlshim._storage.store import Source
+
+VERSION = 1
+_POLL_SECONDS = 0.005
+
+Shown = tuple[int, int, str | None]
+"""A name's size and time after a change, and the queue's file that has its content, if one has."""
+
+
+@dataclass
+class Change:
+    kind: Literal["write", "append", "move", "delete", "move folder", "delete folder"]
+    url: str
+    shows: dict[str, Shown | None]
+    """What each name that it touches becomes. None is missing."""
+    target: str | None = None
+    file: str | None = None
+    start: int = 0
+    """Where in the file an append's own bytes begin."""
+    size: int = 0
+    mtime_ns: int = 0
+    generations: dict[str, int] = field(default_factory=dict)
+    version: int = VERSION
+    end: int = 0
+    """Its line's end in the journal."""
+
+
+class Queue:
+    def __init__(self, place: Area) -> None:
+        self.area = place
+        self._changes: deque[Change] = deque()
+        self._shown: dict[str, Change] = {}
+        self._bytes = 0
+        self._read_to = 0
+        self._lock = threading.RLock()
+        self._sending = threading.Lock()
+        with locks.held(self.file("journal.lock")):
+            if not place.supervised and not locks.is_taken(self.file("users")) and self._catch_up():
+                self.give_up("an earlier program ended before it had stored")
+            self._user = locks.take(self.file("users"), shared=True)
+
+    def file(self, name: str) -> str:
+        return self.area.file("queue", name)
+
+    def _catch_up(self) -> bool:
+        """Returns whether anything is owed."""
+        with self._lock:
+            done = int(self.area.noted("queue/done") or 0)
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.getsize(self.file("journal")) > max(self._read_to, done):
+                    with open(self.file("journal"), "rb") as journal:
+                        self._read_to = journal.seek(max(self._read_to, done))
+                        for line in (line for line in journal if line.endswith(b"\n")):
+                            self._read_to += len(line)
+                            change = Change(**{**json.loads(line), "end": self._read_to})
+                            self._changes.append(change)
+                            self._shown.update(dict.fromkeys(change.shows, change))
+                            self._bytes += change.size
+            while self._changes and self._changes[0].end <= done:
+                change = self._changes.popleft()
+                self._bytes -= change.size
+                for name in change.shows:
+                    if self._shown.get(name) is change:
+                        del self._shown[name]
+            return bool(self._changes)
+
+    def shown(self, start: str) -> dict[str, Shown | None]:
+        """What the names that begin so will be once the queue is empty."""
+        with self._lock:
+            self._catch_up()
+            return {name: change.shows[name] for name, change in self._shown.items() if name.startswith(start)}
+
+    def last_change(self, url: Url) -> Change | None:
+        with self._lock:
+            self._catch_up()
+            return self._shown.get(str(url))
+
+    def require_no_failure(self) -> None:
+        if failure := self.area.get("queue/failed"):
+            code, cause, fix, url = json.loads(failure)
+            cause = f"Write-back has stopped, since this could not be stored: {cause}"
+            raise errors.error(code, cause, url, fix)
+
+    def make_room(self, size: int) -> bool:
+        """Wait until a file fits. False, with the queue empty, if it never would."""
+        while True:
+            self.require_no_failure()
+            owes = self._catch_up()
+            if self._bytes + size <= self.area.room(self._bytes + size):
+                return True
+            if not owes:
+                return False
+            self._wait_a_little()
+
+    def take(self, source: Source) -> str:
+        """Put content beside the journal, and return its name there."""
+        name = area.token()
+        try:
+            os.link(source.finished_file or "", self.file(name))
+        except OSError:
+            with open(self.file(name), "wb") as out:
+                out.writelines(source)
+        return name
+
+    def add(self, change: Change) -> None:
+        self.require_no_failure()
+        line = json.dumps(vars(change)).encode() + b"\n"
+        with locks.held(self.file("journal.lock")), self._lock:
+            self._catch_up()
+            whole = max(self._read_to, int(self.area.noted("queue/done") or 0))
+            with open(self.file("journal"), "ab") as journal:
+                journal.truncate(whole)  # A process that was killed may have left half a line.
+                journal.write(line)
+        self._start_sending()
+
+    def drain(self) -> None:
+        """Wait for all that is owed now."""
+        with self._lock:
+            if not self._catch_up():
+                return
+            last, total = self._changes[-1].end, self._bytes
+        with Progress("Storing", f"{len(self._changes)} queued changes", total) as progress:
+            while self._catch_up() and int(self.area.noted("queue/done") or 0) < last:
+                self.require_no_failure()
+                self._wait_a_little()
+                progress.add(max(0, total - (total := min(total, self._bytes))))
+
+    def _wait_a_little(self) -> None:
+        if not self._start_sending():
+            self._send_all()
+        time.sleep(_POLL_SECONDS)
+
+    def _start_sending(self) -> bool:
+        """False where no thread can start."""
+        if self._sending.acquire(blocking=False) and not start_thread(self._run, "write-back", Role.DISPATCH):
+            self._sending.release()
+            return False
+        return True
+
+    def _run(self) -> None:
+        try:
+            self._send_all()
+        finally:
+            self._sending.release()
+        if self._catch_up() and not self.area.get("queue/failed"):  # One was added as it ended.
+            self._start_sending()
+
+    def _send_all(self) -> None:
+        with locks.held(self.file("sending.lock")):
+            while not self.area.get("queue/failed") and self._catch_up():
+                run = self._next_run()
+                try:
+                    self._send(run)
+                except Exception as exc:
+                    code = exc.errno if isinstance(exc, OSError) and exc.errno else errno.EIO
+                    failure = [code, cause_of(exc), fix_of(exc), run[0].url]
+                    self.area.put("queue/failed", json.dumps(failure).encode())
+                    notices.warn(f"write-back has stopped, since {run[0].url} could not be stored: {exc}")
+                    return
+                self.area.note("queue/done", str(run[-1].end))
+                self.area.remove(*(f"queue/{change.file}" for change in run if change.file))
+
+    def _next_run(self) -> list[Change]:
+        """The first change, with the writes to the same name that follow it at once."""
+        begun = [int(number) for number in self.area.noted("queue/begun").split()]
+        with self._lock:
+            run = [self._changes[0]]
+            # An append that is in doubt must go again as it was.
+            limit = begun[1] if begun and begun[0] == run[0].end else self._read_to
+            for change in self._changes if run[0].file else ():
+                if change is not run[0]:
+                    if change.url != run[0].url or not change.file or change.end > limit:
+                        break
+                    run.append(change)
+        self.area.note("queue/begun", f"{run[0].end} {run[-1].end}")
+        return run
+
+    def _send(self, run: list[Change]) -> None:
+        store, first = client_store(), run[0]
+        url = parse(first.url)
+        if first.file:
+            run = run[max((at for at, change in enumerate(run) if change.kind == "write"), default=0) :]
+            with self._joined(run) as file:
+                if run[0].kind == "append":
+                    store.append(url, Source(file.fileno()), run[-1].file or "")
+                elif url.names_folder:
+                    transfers.make_marker(url)
+                else:
+                    store.write(url, Source(file.fileno()), mtime_ns=run[-1].mtime_ns)
+        elif first.kind == "move folder":
+            if entries := transfers.tree(url):
+                renames.rename_folder(url, parse(first.target or ""), entries)
+        elif first.kind == "delete folder":
+            transfers.delete_entries(url, first.generations)
+        else:
+            try:
+                store.move(url, parse(first.target or "")) if first.kind == "move" else store.delete(url)
+            except FileNotFoundError:
+                if first.kind == "move":
+                    store.stat(parse(first.target or ""))  # A process that has died may have moved it.
+
+    def _joined(self, run: list[Change]) -> IO[bytes]:
+        if len(run) == 1 and not run[0].start:
+            return open(self.file(run[0].file or ""), "rb")
+        joined = tempfile.TemporaryFile(dir=self.area.path)
+        for change in run:
+            with open(self.file(change.file or ""), "rb") as part:
+                part.seek(change.start)
+                shutil.copyfileobj(part, joined)
+        joined.flush()
+        return joined
+
+    def give_up(self, why: str) -> None:
+        """Move what is owed out of the mirror, and name it."""
+        with self._lock:
+            self._catch_up()
+            owed, lines = list(self._changes), []
+            for change in owed:
+                what = f"{change.kind} {change.url}" + (f" to {change.target}" if change.target else "")
+                if change.file:
+                    with contextlib.suppress(OSError), self._joined([change]) as file:
+                        what += f": {unsaved.keep_copy(Source(file.fileno()), parse(change.url))}"
+                    self.area.remove(f"queue/{change.file}")
+                lines.append(what)
+            if owed:
+                self.area.note("queue/done", str(owed[-1].end))
+                notices.warn("\n  ".join([f"{why} these changes, in this order. Their bytes are kept:", *lines]))
+            self.area.remove("queue/failed")
+
+    def leave(self) -> None:
+        """Drain it. The last to leave gives up what could not be sent."""
+        try:
+            self.drain()
+        except OSError as exc:
+            unsaved.fail_at_exit(parse(exc.filename), exc, for_good=True)
+        with locks.held(self.file("journal.lock")):
+            if self._user is not None:
+                locks.release(self._user)
+            if not locks.is_taken(self.file("users")) and (self.area.get("queue/failed") or not self._catch_up()):
+                self.give_up("write-back could not store")
+                self.area.remove(*(f"queue/{name}" for name in self.area.names("queue") if name != "journal.lock"))
