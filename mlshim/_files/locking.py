@@ -35,14 +35,14 @@ def _hold_of(file: Any) -> Hold | None:
 
 
 def fsync(original: Callable[[Any], None], fd: Any) -> None:
-    hold = _hold_of(fd) if by_descriptor else None
+    hold = _hold_of(fd)
     if hold is None:
         return original(fd)
     hold.flushed()  # The draft need not reach this disk: it goes with the machine anyway.
 
 
 def lock(original: Callable[..., Any], fd: Any, *args: Any) -> Any:
-    owner: Any = _hold_of(fd) if by_descriptor else None
+    owner: Any = _hold_of(fd)
     if owner is not None:
         url = owner.draft.url
         owner.draft.share()  # Whoever has the lock next must see what was written under it.

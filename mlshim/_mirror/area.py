@@ -115,6 +115,9 @@ class Area:
 
     def temporary(self) -> str:
         """A path that nothing has yet. What is put there goes with this process."""
+        if not self._held:  # A forked child is a member of its own.
+            with contextlib.suppress(OSError):
+                self.join()
         return self.file("members", self.member, token())
 
     def note(self, name: str, text: str) -> None:

@@ -116,7 +116,7 @@ class Draft:
         if self._on_disk:
             if found := _read(self.area, self.name):
                 vars(self.record).update(vars(found))
-            else:
+            elif not os.path.isdir(self.folder):  # Otherwise another holder had no room to save the record.
                 self.record.state = State.ENDED
 
     def save(self) -> None:

@@ -108,7 +108,7 @@ class QueuedStore:
             if shown := change.shows[str(url)]:
                 return shown
             raise errors.missing(url)
-        entry = changes.last_stored(url) or self._bucket.stat(url)
+        entry = self._bucket.stat(url)
         return entry.size, entry.mtime_ns, None
 
     def stat(self, url: Url) -> Entry:

@@ -280,6 +280,10 @@ class LocalCloud:
         """Remove every injected fault, and close the connections that are stalled."""
         self._server.faults.clear()
 
+    def limit_writes(self, seconds: float = 1.0) -> None:
+        """Answer 429 to a write over an object that is younger than this, as the service may. 0 ends that."""
+        self._store.write_interval = seconds
+
     def shape(self, latency: float = 0.0, bandwidth: float | None = None) -> None:
         """Simulate a link: `latency` seconds for each request, `bandwidth` bytes a second for each connection."""
         if latency < 0 or (bandwidth is not None and bandwidth <= 0):

@@ -45,6 +45,7 @@ class Store:
     def __init__(self, disk: Disk | None = None) -> None:
         # Hold it to make several calls one atomic step. It is never held while a client's bytes move.
         self.lock = threading.RLock()
+        self.write_interval = 0.0
         self._disk = disk
         buckets, objects = disk.load() if disk else ([], [])
         self._shelves = {bucket.name: Shelf(bucket) for bucket in buckets}
@@ -106,6 +107,9 @@ class Store:
         if old:
             may_replace()
             old.check_removable()
+            if time.time() - old.updated < self.write_interval:
+                what = "exceeded the rate limit for object mutation operations (create, update, and delete)"
+                raise Refusal(429, f"The object {bucket}/{name} {what}.", "rateLimitExceeded")
 
     def write(self, bucket: str, name: str, draft: Draft, *, updated: float | None = None) -> Object:
         """Store a new generation. Whoever must obey the rules calls `check_write` first, under the same lock."""

@@ -115,9 +115,9 @@ def test_a_lost_reply_is_recognised_after_someone_else_has_appended(bucket, loca
 @both_paths
 def test_a_flipped_bit_going_down_gives_right_data_or_an_error(data, safe_bucket, local_cloud):
     np.save(npy := io.BytesIO(), np.frombuffer(data, "u1"))
-    local_cloud.put(f"{safe_bucket}/f.npy", npy.getvalue())
     for read in (whole, streamed, staged, lambda path: mlshim.np_load(path + ".npy").tobytes()):
         local_cloud.put(f"{safe_bucket}/f", data)
+        local_cloud.put(f"{safe_bucket}/f.npy", npy.getvalue())  # A new generation, which `staged` has not fetched.
         struck = local_cloud.inject("flip", op="read", after=int(data is DATA))
         if data is DATA and read is not staged:  # Bytes that the caller already has cannot be fetched again.
             with pytest.raises(OSError, match="CRC32C"):

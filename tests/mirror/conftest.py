@@ -1,0 +1,1 @@
+from support.dropin import cloud, installed  # noqa: F401
