@@ -21,9 +21,9 @@ S = "Zq7xW2made9up"
 
 
 @pytest.fixture(autouse=True)
-def _forget_afterwards(monkeypatch):
+def _know_no_other_tests_secrets(monkeypatch):
     for name in ("_known", "_noted", "_variables", "_words"):
-        monkeypatch.setattr(secrets, name, getattr(secrets, name))
+        monkeypatch.setattr(secrets, name, type(getattr(secrets, name))())
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def remember(url: Url, entry: Entry) -> None:
 
 
 def stored(url: Url, entry: Entry | None) -> None:
-    """`entry` is None for a write that is still to be sent."""
+    """`entry` is None for a write that is still to be sent, or whose back end does not describe it."""
     if not url.name.startswith(PARTS):
         activity.stored(url)
         if entry:

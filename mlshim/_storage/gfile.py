@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from mlshim._core import activity, credentials, settings
 from mlshim._core.threads import Background
 from mlshim._core.urls import Url
-from mlshim._storage import errors, retry, unanswered
+from mlshim._storage import changes, errors, retry, unanswered
 from mlshim._storage.reader import download
 from mlshim._storage.store import ABSENT, MIB, PARTS, PIECE, SMALL, Entry, Prefix, Sink, Snapshot, Source
 
@@ -148,11 +148,12 @@ class GfileStore:
     ) -> int:
         if url.names_folder:
             self.call(url, lambda: self.gfile.makedirs(str(url)))
+            changes.stored(url, None)
             return 0
         if over is not None and self._generation(url) != over:
             raise errors.changed(url)
         self.call(url, lambda: write_all(self.gfile, url, source), len(source))
-        activity.stored(url)
+        changes.stored(url, None)
         return 0 if over is None else self._generation(url)
 
     def append(self, url: Url, source: Source, token: str, *, whole: tuple[int, Source] | None = None) -> int:
@@ -161,6 +162,7 @@ class GfileStore:
                 download(self.read(url), old)
             before = Source(old.fileno())
             self.call(url, lambda: write_all(self.gfile, url, chain(before, source)), len(before) + len(source))
+        changes.stored(url, None)
         return 0
 
     def copy(
@@ -176,6 +178,7 @@ class GfileStore:
         if generation not in (None, entry.generation) or (over is not None and self._generation(target) != over):
             raise errors.changed(target)
         self.call(target, lambda: self.gfile.copy(str(source), str(target), overwrite=True), entry.size)
+        changes.stored(target, None)
         return entry.generation
 
     def move(self, source: Url, target: Url, *, over: int | None = None) -> None:
@@ -191,6 +194,7 @@ class GfileStore:
             self.call(url, lambda: self.gfile.rmtree(str(url.as_file())))
         else:
             self.call(url, lambda: self.gfile.remove(str(url)))
+        changes.removed(url)
 
     def _generation(self, url: Url) -> int:
         try:

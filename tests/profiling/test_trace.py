@@ -94,7 +94,7 @@ class TestWithTensorFlow:
         assert len(list((played.root / "logs [1]").glob("plugins/profile/*/*.xplane.pb"))) == 1
 
     def test_a_refused_upload_raises_and_is_the_only_profile_left_on_disk(self, played):
-        (kept,) = played.root.glob("mlshim-profile-*")
+        (kept,) = played.root.glob("mlshim-unsaved-*/*")
         error = played.scenes["forbidden bucket"]["error"]
         assert error.startswith("PermissionError") and f"kept in {kept}" in error
         assert list(kept.rglob("*.xplane.pb"))

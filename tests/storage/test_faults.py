@@ -341,7 +341,8 @@ def test_auto_gives_gfile_the_small_plain_transfers_alone(bucket, local_cloud, m
         return sorted({op for op in ops(local_cloud, "tensorflow") if op in ("read", "write")})
 
     monkeypatch.setenv("MLSHIM_BACKEND", "auto")
-    assert carried_by_gfile(lambda: (write(f"{bucket}/s", b"x"), whole(f"{bucket}/s"))) == ["read", "write"]
+    local_cloud.put(f"{bucket}/r", b"x")
+    assert carried_by_gfile(lambda: (write(f"{bucket}/s", b"x"), whole(f"{bucket}/r"))) == ["read", "write"]
     assert carried_by_gfile(lambda: (write(f"{bucket}/l", DATA), whole(f"{bucket}/l"))) == []
     assert carried_by_gfile(lambda: (write(f"{bucket}/x", b"x", "xb"), list(mlshim.read_many([f"{bucket}/s"])))) == []
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", local_cloud.url)
