@@ -200,15 +200,11 @@ def _has_new_model(folder: str, since: float) -> bool:
     try:
         found = itertools.islice(_objects(folder) if is_remote(folder) else _files(folder), _MOST_LISTED)
         return any(
-            changed_ns >= since * 1e9 and model_files.may_be_model(path) and not _is_ours(path)
+            changed_ns >= since * 1e9 and model_files.may_be_model(path) and not identity.is_in_own_dir(path)
             for path, changed_ns in found
         )
     except (OSError, ValueError):
         return False
-
-
-def _is_ours(path: str) -> bool:
-    return identity.is_in_own_dir(path) or ".models/" in path
 
 
 def _objects(address: str) -> Iterator[tuple[str, int]]:
@@ -233,7 +229,7 @@ def _copy(files: Iterable[_File]) -> list[str]:
     own_dir = identity.own_dir()
     if own_dir is None:
         return ["Nothing was copied, since the job has no job dir."]
-    folder = f"{own_dir}/{identity.current().name}.models"
+    folder = f"{own_dir}/{identity.current().name}{identity.MODELS_SUFFIX}"
     count, size, left_out, notes = 0, 0, 0, []
     for file in files:
         if count == _MOST_FILES or size + file.size > MOST_BYTES:
@@ -249,7 +245,7 @@ def _copy(files: Iterable[_File]) -> list[str]:
             count, size = count + 1, size + file.size
     if left_out:
         notes.append(f"{left_out} did not fit in the {memory.size(MOST_BYTES)} and {_MOST_FILES} files that it copies.")
-    return [silent.copied(count, size, folder), *notes] if count else notes
+    return [silent.copied(count, folder), *notes] if count else notes
 
 
 def _copy_if_absent(path: str, target: str) -> None:

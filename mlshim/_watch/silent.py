@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import TYPE_CHECKING
 
-from mlshim._core import identity, memory
+from mlshim._core import identity
 from mlshim._reports import statuses
 from mlshim._reports.report import Report
 from mlshim._watch.hangs import duration
@@ -81,8 +81,8 @@ def nothing_stored(paths: list[str], *notes: str) -> Report:
     )
 
 
-def copied(count: int, size: int, folder: str) -> str:
-    return f"mlshim has copied {count} {'file' if count == 1 else 'files'} ({memory.size(size)}) to {folder}/"
+def copied(count: int, folder: str) -> str:
+    return f"mlshim has copied {count} {'file' if count == 1 else 'files'} to {folder}/"
 
 
 def sigterm_arrived() -> Report:

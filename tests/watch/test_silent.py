@@ -10,6 +10,7 @@ import pytest
 from support import cuda
 from support.trainers import as_task, needs_proc
 
+from mlshim._core import identity
 from mlshim._reports import figures, verdict
 
 pytestmark = needs_proc
@@ -217,6 +218,7 @@ def test_a_model_left_on_the_local_disk_is_copied_without_downloads_or_caches(fi
     report = assert_found(trainer, "output-lost")
     copies = rescued(trainer)
     assert copies.keys() == {"outputs/model.pkl", "outputs/config.json"}
+    assert all(map(identity.is_in_own_dir, trainer.cloud.list(f"{trainer.job_dir}/mlshim/")))  # So no output.
     assert pickle.loads(copies["outputs/model.pkl"]) == pytest.approx(1.9333, abs=1e-4)
     assert "outputs/model.pkl on the local disk" in report.cause and "copied 2 files" in report.notes[0]
 
