@@ -30,7 +30,7 @@ import os, time
 time.sleep(2)
 print(next(line for line in open(f"/proc/{os.getppid()}/status") if line.startswith("VmHWM")).split()[1])
 """
-# All that mlshim's threads use once the first minute's closer sampling is over.
+# The monitor and the short-lived threads that store its record, once the first minute's closer sampling is over.
 FIGURES = """
 import sys, threading, time
 import mlshim
@@ -41,16 +41,17 @@ def train(seconds):
     while time.monotonic() < until:
         time.sleep(0.01)
 
-def others():
-    return time.process_time() - time.thread_time()
+def used():
+    others = [thread for thread in threading.enumerate() if thread.name not in ("mlshim-monitor", "mlshim-save")]
+    return time.process_time() - sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in others)
 
 with open(sys.argv[-1] + "/model.pt", "w"):  # From the first checkpoint on, the record is stored every minute.
     pass
 train(70)
-before, seconds = others(), float(sys.argv[1])
+before, seconds = used(), float(sys.argv[1])
 train(seconds)
 assert any(thread.name == "mlshim-monitor" for thread in threading.enumerate())
-print((others() - before) / seconds)
+print((used() - before) / seconds)
 """
 FIT = """
 import json, sys, threading, time
@@ -118,7 +119,7 @@ def measure(folder, args):
             env = {**cloud.env, "CLOUD_ML_JOB_ID": "benchmark", "CLOUD_ML_PROJECT_ID": cloud.project}
             share = float(python(folder, FIGURES, args.figures, "--job-dir", "gs://b/job", env=env)[0])
             assert cloud.list("gs://b/job/mlshim/")
-        yield "all of mlshim's threads in a job, of one CPU", 100 * share, "%", 0.1
+        yield "keeping the figures, share of one CPU", 100 * share, "%", 0.1
     if args.pairs:
         rows = json.loads(python(folder, FIT, args.pairs, args.seconds)[0])
         yield "watchdog's CPU, share of a fit", 100 * sum(row[2] for row in rows) / sum(row[1] for row in rows), "%", 1

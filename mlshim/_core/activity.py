@@ -1,4 +1,4 @@
-"""What storage tells the watchers: how long the trainer waits for it, and which models it reads and stores.
+"""What a trainer tells its monitor: how long it waits for a bucket, which models it reads and stores, and its losses.
 
 A trainer's loader workers and other descendants count too, so all of them write to one file that has no name, and that
 they reach through the trainer's descriptor in /proc. It starts with a slot for each thread's waiting, and goes on with
@@ -65,23 +65,23 @@ class waiting:
 def read(url: object) -> None:
     """The trainer has opened this object, whether or not its bytes had to be fetched."""
     if _is_watched() and not _local.is_side_work and model_files.may_be_checkpoint(name := str(url)):
-        _tell("read", name)
+        _tell_of_object("read", name)
 
 
 def stored(url: object) -> None:
     if _is_watched() and not identity.is_in_own_dir(name := str(url)):
         if model_files.is_checkpoint(name):
-            _tell("checkpoint", name)
+            _tell_of_object("checkpoint", name)
         elif model_files.may_be_model(name) and ("other", "") not in _told:
             _told["other", ""] = 0.0
-            _tell("other", name)
+            _tell_of_object("other", name)
 
 
 def _is_watched() -> bool:
     return (_table if _address is not None else _join()) is not None
 
 
-def _tell(kind: str, url: str) -> None:
+def _tell_of_object(kind: str, url: str) -> None:
     """A data set may be a million `.pt` files, so after the first few, one a minute speaks for its folder."""
     global _events
     key, now = (kind, model_files.place(url)), time.time()
@@ -90,11 +90,17 @@ def _tell(kind: str, url: str) -> None:
     if len(_told) > 10_000:
         _told.clear()
     _told[key], _events = now, _events + 1
+    tell(kind, url)
+
+
+def tell(kind: str, subject: str) -> None:
+    if not _is_watched():
+        return
     with contextlib.suppress(OSError):
         descriptor = _open(os.O_WRONLY | os.O_APPEND)
         try:
             if os.fstat(descriptor).st_size < _MOST_BYTES:
-                os.write(descriptor, json.dumps([kind, url, now]).encode() + b"\n")
+                os.write(descriptor, json.dumps([kind, subject, time.time()]).encode() + b"\n")
         finally:
             os.close(descriptor)
 
@@ -117,8 +123,11 @@ def _join() -> memoryview[float] | None:
 
 class Event(NamedTuple):
     kind: str
-    """A checkpoint was "read", a "checkpoint" was stored, or some "other" object that may hold a model was."""
-    url: str
+    """A checkpoint was "read", a "checkpoint" was stored, or some "other" object that may hold a model was.
+
+    Or a "loss" has changed, which `losses.from_event` reads.
+    """
+    subject: str
     time: float
 
 

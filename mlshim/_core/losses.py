@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from mlshim._core import activity
 
 REPORTS = 10
 _MOST_NAMES = 200
@@ -33,13 +37,12 @@ class Divergence(NamedTuple):
 class Losses:
     """One for each source, since a record that is logged may be printed too, and is still one report."""
 
-    def __init__(self) -> None:
+    def __init__(self, changed: Callable[[str, Divergence | None], object]) -> None:
+        """`changed` is told of a loss that has diverged, and with None, of one that is finite again."""
+        self._changed = changed
         self._finite: dict[str, float] = {}
         self._runs: dict[str, tuple[int, Divergence]] = {}
         self._unfinished = ""
-
-    def divergence(self) -> Divergence | None:
-        return next((first for count, first in list(self._runs.values()) if count >= REPORTS), None)
 
     def see_piece(self, text: str) -> None:
         """`print` writes its words one by one."""
@@ -66,28 +69,37 @@ class Losses:
             if value == 0 and (gradient := _GRADIENT.search(text)) and gradient[1] == "nan":
                 value = math.nan
             if not _NO_LOSS.search(name):
-                self._count(name, value, line)
+                self._count(name, value, line[:_LONGEST_LINE])
 
     def _count(self, name: str, value: float, line: str) -> None:
-        global diverged
         if math.isfinite(value):
             if name in self._finite or len(self._finite) < _MOST_NAMES:
                 self._finite[name] = value
-            self._runs.pop(name, None)
+            if self._runs.pop(name, (0,))[0] >= REPORTS:
+                self._changed(name, None)
         elif name in self._finite:
             count, first = self._runs.get(name) or (0, Divergence(name, self._finite[name], line, time.time()))
             self._runs[name] = count + 1, first
             if count + 1 == REPORTS:
-                diverged = diverged or first
+                self._changed(name, first)
 
 
-diverged: Divergence | None = None
-"""The first loss that was finite, and then not for `REPORTS` reports in a row."""
 _sources: dict[str, Losses] = {}
 
 
-def is_diverged_now() -> bool:
-    return any(source.divergence() for source in _sources.values())
+def _source(name: str) -> Losses:
+    """Through the ledger, since the training may be in a worker, as under `torch.multiprocessing.spawn`."""
+
+    def tell(loss: str, first: Divergence | None) -> None:
+        activity.tell("loss", json.dumps([f"{os.getpid()} {name} {loss}", first]))
+
+    return _sources.setdefault(name, Losses(tell))
+
+
+def from_event(event: activity.Event) -> tuple[str, Divergence | None]:
+    """Which loss of which process, and how it has changed."""
+    key, first = json.loads(event.subject)
+    return key, first and Divergence(*first)
 
 
 def see(source: str, text: str, fields: Mapping[Any, Any] | None = None) -> None:
@@ -103,12 +115,11 @@ def see(source: str, text: str, fields: Mapping[Any, Any] | None = None) -> None
 
 def watch() -> Callable[[], None]:
     """Returns the undoing."""
-    _sources.update(log=Losses(), bar=Losses())
+    _source("log")
+    _source("bar")
     undoings = [_tap(name) for name in ("stdout", "stderr")]
 
     def undo() -> None:
-        global diverged
-        diverged = None
         _sources.clear()
         for each in undoings:
             each()
@@ -121,7 +132,7 @@ def _tap(name: str) -> Callable[[], None]:
     stream = getattr(sys, f"__{name}__")
     if stream is None or "write" in vars(stream):
         return lambda: None
-    original, see_piece = stream.write, _sources.setdefault(name, Losses()).see_piece
+    original, see_piece = stream.write, _source(name).see_piece
 
     def write(text: str, /) -> int:
         count: int = original(text)

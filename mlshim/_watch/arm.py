@@ -58,6 +58,10 @@ def monitor() -> Callable[[], None] | None:
 
         monitor.start()
         _stop_monitor = monitor.stop
+    elif lifecycle.in_multiprocessing_child():
+        from mlshim._core import losses
+
+        return losses.watch()
     return _stop_monitor
 
 

@@ -105,6 +105,7 @@ class _Monitor:
         self._store_at = self._clocks.wall + min(300.0, self._period)
         self._said: dict[str, Report] = {}
         self._models_read: dict[str, None] = {}
+        self._diverged: set[str] = set()
         self._has_stored = False
         self._stopped = threading.Event()
         self._working = threading.Lock()
@@ -153,7 +154,7 @@ class _Monitor:
         passed = {
             silent.WAITING: waited < _MINOR * self._age(),
             silent.IDLE_GPU: self._idle_in_all < _MINOR * self._age(),
-            silent.NAN: not losses.is_diverged_now(),
+            silent.NAN: not self._diverged,
             silent.RESTART: self._restarts is not None and self._restarts.has_resumed,
         }
         for name, report in self._said.items():
@@ -218,19 +219,26 @@ class _Monitor:
 
     def _judge_events(self) -> None:
         for event in self._ledger.events():
+            if event.kind == "loss":
+                self._judge_loss(*losses.from_event(event))
             if event.kind == "read" and len(self._models_read) < 64:
-                self._models_read[event.url] = None
-            self._has_stored = self._has_stored or event.kind != "read"
+                self._models_read[event.subject] = None
+            self._has_stored = self._has_stored or event.kind in ("checkpoint", "other")
             if event.kind == "checkpoint":
                 # The next attempt must learn of a new place, however this one ends.
-                is_new_place = self._figures.add_checkpoint(figures.Checkpoint(event.time, event.url))
+                is_new_place = self._figures.add_checkpoint(figures.Checkpoint(event.time, event.subject))
                 self._store_at = 0.0 if is_new_place else min(self._store_at, self._stored_at + _STORE_GAP)
             if self._restarts is not None:
                 self._restarts.see(event)
         if self._restarts is not None and self._ledger.is_whole and (report := self._restarts.judge()):
             self._say(report)
-        if losses.diverged is not None and silent.NAN not in self._said:
-            self._say(silent.nan_loss(losses.diverged))
+
+    def _judge_loss(self, key: str, first: losses.Divergence | None) -> None:
+        if first is None:
+            self._diverged.discard(key)
+        else:
+            self._diverged.add(key)
+            self._say(silent.nan_loss(first))
 
     def _say(self, report: Report, *, with_stack: bool = False) -> None:
         if report.known_cause is not None and report.known_cause not in self._said:

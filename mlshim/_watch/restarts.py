@@ -26,9 +26,9 @@ class Restarts:
 
     def see(self, event: Event) -> None:
         if event.kind == "checkpoint" and len(self._saved) < _MOST_NAMES:
-            self._saved.add(event.url)
-        elif event.kind == "read" and event.url not in self._saved and len(self._read_in) < _MOST_NAMES:
-            self._read_in.add(model_files.place(event.url))
+            self._saved.add(event.subject)
+        elif event.kind == "read" and event.subject not in self._saved and len(self._read_in) < _MOST_NAMES:
+            self._read_in.add(model_files.place(event.subject))
 
     @property
     def has_resumed(self) -> bool:

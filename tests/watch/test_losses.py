@@ -19,10 +19,11 @@ FORMS = [
 
 
 def diverges(*lines):
-    losses = Losses()
+    changes = [None]
+    losses = Losses(lambda _, first: changes.append(first))
     for line in lines:
         losses.see_piece(f"{line}\n")
-    return losses.divergence()
+    return changes[-1]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -32,6 +33,7 @@ def test_ten_reports_in_a_row_after_a_finite_one_are_a_divergence(form, bad):
     assert diverges(good, *[bad] * REPORTS)[1:3] == (0.25, bad)
     assert not diverges(good, *[bad] * (REPORTS - 1))
     assert not diverges(good, *[bad] * (REPORTS - 1), good, bad)
+    assert not diverges(good, *[bad] * REPORTS, good)
     assert not diverges(*[bad] * (REPORTS + 1))
 
 

@@ -160,6 +160,20 @@ def test_a_loss_that_has_become_nan_is_said_while_the_job_runs(fit, report):
     assert_healthy(converging)
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_so_is_the_loss_of_a_worker(fit, method):
+    source = f"""
+        import multiprocessing
+        def train():
+            for _ in range(300):
+                print("loss", step(1e3))
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("{method}").Process(target=train)
+            worker.start(), worker.join()
+    """
+    assert_found(fit(source), "nan-loss")
+
+
 def test_a_finding_gives_way_to_a_failure_and_to_a_recovery(fit):
     source = "for number in range(300): print({'loss': step(1e3)})\ninput()\n"
     failing, recovering = fit(source + "1 / 0"), fit(source + "print({'loss': 0.5})")
