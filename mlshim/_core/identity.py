@@ -152,6 +152,11 @@ def global_rank() -> int | None:
     return number("RANK") if variable("WORLD_SIZE") else None
 
 
+def world_size() -> int | None:
+    """How many processes have a `global_rank`."""
+    return None if global_rank() is None else number("WORLD_SIZE")
+
+
 def unranked_local_rank() -> int:
     """LOCAL_RANK, where nothing else tells this process from the first on its machine. Otherwise 0.
 

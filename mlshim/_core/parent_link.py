@@ -16,16 +16,22 @@ if TYPE_CHECKING:
 
 # "<the parent's pid>:<folder>". Every descendant inherits it.
 VARIABLE = "_MLSHIM_PARENT"
+MACHINES_RANK = "_MLSHIM_MACHINES_RANK"  # The RANK that the parent was started with.
 FOLDER = "parent"  # Inside the scratch folder.
 
 _shared = secrets.known()  # The parent has the same environment and command line to begin with.
+_RANK = ".rank"
 _joined = 0  # The pid of this process, if its reports go through the parent.
+_joined_as_rank = False
 
 
 class ParentLink:
     def __init__(self, folder: str, parent: int = 0) -> None:
         self.folder, self.parent = folder, parent
-        self.dump = os.path.join(folder, "stacks")
+        self.is_ranks = folder.endswith(_RANK)
+        """Whether this is the link of one rank, which is a folder inside that of the run."""
+        self._run = os.path.dirname(folder) if self.is_ranks else folder
+        self.dump = os.path.join(self._run, "stacks")
         """Where each Python process of the run prints its stacks on SIGURG."""
 
     def is_parent(self) -> bool:
@@ -40,7 +46,7 @@ class ParentLink:
         global _joined
         self.write(f"{os.getpid()}.joined", "")
         if as_trainer and self._lock("trainer", wait=False) is not None:
-            for topic in ("watchdog", "preemption", "goodbye"):  # An earlier trainer's, in a script that runs several.
+            for topic in ("watchdog", "preemption", "goodbye", "reason"):  # An earlier trainer's, in a script.
                 with contextlib.suppress(OSError):
                     os.remove(os.path.join(self.folder, topic))
             self.tell("trainer", pid=os.getpid(), time=time.time(), direct=self.is_parent())
@@ -48,12 +54,36 @@ class ParentLink:
             return
         _joined = os.getpid()
 
+    def join_as_rank(self, **facts: object) -> None:
+        """The parent follows each rank by a link of its own, from the moment that it hears these facts."""
+        global _joined, _joined_as_rank
+        import faulthandler
+
+        self.join()
+        own = self.of_rank(os.getpid())
+        os.makedirs(own.folder, exist_ok=True)
+        # On stderr, the stacks of ranks that crash together would be mixed, and nothing would say whose they are.
+        faulthandler.enable(os.open(os.path.join(own.folder, "crash"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        own.tell("rank", **facts)
+        _joined, _joined_as_rank = os.getpid(), True
+
+    def of_rank(self, pid: int) -> ParentLink:
+        return ParentLink(os.path.join(self._run, f"{pid}{_RANK}"), self.parent)
+
+    def ranks(self) -> list[int]:
+        return sorted(int(name.removesuffix(_RANK)) for name in os.listdir(self._run) if name.endswith(_RANK))
+
+    def tell_exit(self, status: int) -> None:
+        """Only the process that started a rank learns how it ended. For any other child this does nothing."""
+        if os.path.isdir(self.folder):
+            self.tell("exit", status=status, time=time.time())
+
     def has_joined(self, pid: int) -> bool:
         return os.path.exists(os.path.join(self.folder, f"{pid}.joined"))
 
     def _lock(self, name: str, *, wait: bool) -> int | None:
         """A descriptor that holds the lock, for this process and not its forks, until it is closed."""
-        descriptor = os.open(os.path.join(self.folder, f"{name}.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+        descriptor = os.open(os.path.join(self._run, f"{name}.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             if hasattr(os, "lockf"):
                 os.lockf(descriptor, os.F_LOCK if wait else os.F_TLOCK, 0)
@@ -153,4 +183,5 @@ def to_run() -> ParentLink | None:
 
 def to_parent() -> ParentLink | None:
     """The link, in a process whose reports go through the parent."""
-    return to_run() if _joined == os.getpid() else None
+    link = to_run() if _joined == os.getpid() else None
+    return link.of_rank(_joined) if link and _joined_as_rank else link

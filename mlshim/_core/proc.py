@@ -99,6 +99,12 @@ def is_alive(pid: int) -> bool:
     return _stat(f"/proc/{pid}")[:1] not in ([], ["Z"], ["X"])
 
 
+def exit_status(pid: int) -> int | None:
+    """Of a process that has ended and that nobody has waited for yet."""
+    fields = _stat(f"/proc/{pid}")
+    return os.waitstatus_to_exitcode(int(fields[49])) if len(fields) > 49 and fields[0] == "Z" else None
+
+
 def descendants(pid: int) -> list[int]:
     if not available():
         return []

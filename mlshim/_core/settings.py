@@ -14,6 +14,7 @@ from mlshim._core import notices
 __all__: list[str] = []
 
 TOOL = "_MLSHIM_TOOL"
+WORKERS = "_MLSHIM_WORKERS"  # The folder in which a trainer's workers note their stacks.
 BACKENDS = ("auto", "gcs", "gfile")
 # Any one of these means a cloud job. TF_CONFIG may too, depending on what it holds.
 JOB_VARIABLES = (

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from mlshim._core import notices, settings, spawning
-from mlshim._install import libraries, parsers, profilers, stdlib
+from mlshim._install import libraries, parsers, processes, profilers, stdlib
 from mlshim._install.table import Row, Table
 
 # The rows' modules load with install(), so each leaves its heavy imports until a patch is used.
@@ -17,7 +17,7 @@ ROWS: dict[str, tuple[Row, ...]] = {
     "files": (*stdlib.FILES, *libraries.FILES),
     "flags": parsers.FLAGS,
     "profiling": profilers.PROFILING,
-    "workers": stdlib.WORKERS,
+    "workers": (*stdlib.WORKERS, *processes.ROWS),
 }
 
 _Stop = Callable[[], object] | None

@@ -17,7 +17,7 @@ from mlshim._reports.log_errors import Error
 from mlshim._reports.report import Report
 from mlshim.findings import Finding
 
-__all__ = ["CAUSES", "Kind", "add_full_disk", "add_to", "diagnose", "kind_of"]
+__all__ = ["CAUSES", "Kind", "add_full_disk", "add_to", "diagnose", "kind_of", "trace"]
 
 # Exceptions that follow from an earlier one, in another thread or process, and so do not take its place.
 _CONSEQUENCE = re.compile(
@@ -40,18 +40,30 @@ def diagnose(text: str) -> list[Finding]:
     Where nothing ended it, the silent failures that `text` proves, as warnings. Files that tracebacks name are looked
     at, if they are still there.
     """
+    return [finding for finding, _ in trace(text) if finding is not None]
+
+
+def trace(text: str) -> list[tuple[Finding | None, Error | None]]:
+    """As `diagnose`, with the error that shows each cause. An exception that no row knows comes with no finding."""
     ending = log_errors.read(text)
     signals_only = bool(ending.statuses) and all(statuses.decode(status).signal for status in ending.statuses)
-    found = _findings(text, ending.errors, fatal_signal=signals_only)
+    found = _traced(text, ending.errors, fatal_signal=signals_only)
     if found or ending.failed or any(error.exception for error in ending.errors):
-        return found
-    return silent_signs.findings(text)
+        # A traceback that nothing caught begins at the top of the program.
+        return [
+            (finding, error)
+            for finding, error in found
+            if finding is not None
+            or (error and (ending.failed or error.uncaught or "in <module>" in "".join(error.frames[:1])))
+        ]
+    return [(finding, None) for finding in silent_signs.findings(text)]
 
 
 def add_to(report: Report, text: str, *, fatal_signal: bool = False) -> None:
     """Give the report of a failure its known cause, if there is one in `text`, which is the last that was printed."""
-    for finding in _findings(text, log_errors.read(text, failed=True).errors, fatal_signal=fatal_signal)[:1]:
-        report.known_cause, report.cause, report.fix = finding.check, finding.cause, finding.fix
+    for finding, _ in _traced(text, log_errors.read(text, failed=True).errors, fatal_signal=fatal_signal)[:1]:
+        if finding is not None:
+            report.known_cause, report.cause, report.fix = finding.check, finding.cause, finding.fix
 
 
 def add_full_disk(report: Report) -> None:
@@ -103,7 +115,7 @@ def _recognised(text: str, errors: Sequence[Error]) -> dict[int, tuple[Cause, Se
     return found
 
 
-def _findings(text: str, errors: Sequence[Error], *, fatal_signal: bool) -> list[Finding]:
+def _traced(text: str, errors: Sequence[Error], *, fatal_signal: bool) -> list[tuple[Finding | None, Error | None]]:
     known = _recognised(text[-log_errors.MOST_CHARACTERS :], errors)
     ranked: list[tuple[tuple[int, ...], int]] = []
     unknown: Error | None = None
@@ -119,14 +131,14 @@ def _findings(text: str, errors: Sequence[Error], *, fatal_signal: bool) -> list
             # Of several ranks the first to speak is the likeliest, and of one process's lines the last.
             order = (0, index) if error.rank else (1, -index)
             ranked.append(((cause.kind, error.form == "plain", *order), index))
-    findings: dict[str, Finding] = {}
+    findings: dict[str, tuple[Finding | None, Error | None]] = {}
     for _, index in sorted(ranked):
         (cause, seen), error = known[index], errors[index]
         if cause.name not in findings and not (ended and error.form == "plain" and cause.kind == Kind.FAULT):
-            findings[cause.name] = Finding(cause.name, "fail", *cause.explained(seen), where=error.where)
+            findings[cause.name] = Finding(cause.name, "fail", *cause.explained(seen), where=error.where), error
     if unknown and findings and Kind.FAULT not in map(kind_of, findings):
         who = f"rank {unknown.rank}" if unknown.rank else "one process"
         detail = f"{who} raised {unknown.exception[:300]}, and the other errors follow from that"
         fix = "Mend that error, whichever rank the launcher calls the root cause."
-        return [Finding("rank-failed", "fail", detail, fix, unknown.where), *findings.values()]
-    return list(findings.values())
+        return [(Finding("rank-failed", "fail", detail, fix, unknown.where), unknown), *findings.values()]
+    return list(findings.values()) or ([(None, unknown)] if unknown else [])

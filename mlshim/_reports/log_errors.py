@@ -90,6 +90,10 @@ def is_progress(line: str) -> bool:
     return bool(_PROGRESS.search(line)) and not _TROUBLE.search(line)
 
 
+def is_success(line: str) -> bool:
+    return bool(_SUCCESS.search(line))
+
+
 class _Reader:
     def __init__(self) -> None:
         self.errors: list[Error] = []

@@ -7,15 +7,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlshim._core.identity import Identity
-from mlshim._reports import causes, statuses
+from mlshim._reports import causes, exceptions, log_errors, output, ranks, statuses, tracebacks
 from mlshim._reports.history import Process
+from mlshim._reports.log_errors import Error
 from mlshim._reports.log_files import Line
 from mlshim._reports.report import Report
+from mlshim.findings import Finding
 
 _EXIT = re.compile(
     r"(?:replica (?P<task>[\w-]{1,63}(?: \d{1,9})?) )?(?P<memory>ran out.of.memory and )?"
     r"exited with (?:a )?(?:non-zero )?(?:exit )?(?:status|code)(?: of)?:? (?P<status>-?\d{1,9})"
 )
+# A rank in torchrun's summary.
+_LISTED = re.compile(r"rank {1,9}: (\d{1,6}) \(local_rank: \d{1,6}\)\s{1,9}exitcode {1,9}: (-?\d{1,3})\b")
+# A report of mlshim's own, from its first line to its last.
+_OWN_START = re.compile(r"^mlshim: (.{1,500})(?:\nFix: (.{1,1000}))?(?:\nWhere: (.{1,500}))?$", re.MULTILINE)
+_OWN_END = re.compile(
+    r"^task [\w-]{1,63}(?:, rank (\d{1,6}))?, [\d: -]{19} UTC, (?:signal|exit status) \d", re.MULTILINE
+)
+_SERVICE = ("", "service")
+_MOST_TASKS = 600
 
 
 @dataclass(frozen=True)
@@ -50,12 +61,108 @@ def is_status(number: int) -> bool:
 
 
 def read(lines: Sequence[Line]) -> tuple[list[Process], list[Exit]]:
+    """Each task is judged by its own lines, since one that trains on says nothing of another that has failed."""
     text = "\n".join(line.text for line in lines)
+    found = (Exit(int(each["status"]), each["task"], bool(each["memory"])) for each in _EXIT.finditer(text))
+    exits = [each for each in dict.fromkeys(found) if is_status(each.status)][-_MOST_TASKS:]
+    tasks = list(dict.fromkeys(line.task for line in reversed(lines) if line.task not in _SERVICE))[:_MOST_TASKS]
+    if len(tasks) <= 1:
+        failed = {each.task for each in exits if each.task and each.status}
+        task = tasks[0] if tasks else _task_name(failed.pop()) if len(failed) == 1 else ""
+        reports = _reports(task, lines)
+    else:
+        reports = _of_tasks(tasks, lines)
+    processes: dict[Identity, Process] = {}
+    for report in reports:
+        own = Identity(report.task, "", report.rank)
+        processes.setdefault(own, Process(own)).reports.append(report)
+    return list(processes.values()), exits
+
+
+def _task_name(replica: str) -> str:
+    """The legacy service's "master 0" is "master-replica-0" in its logs."""
+    return replica.replace(" ", "-replica-")
+
+
+def _of_tasks(tasks: list[str], lines: Sequence[Line]) -> list[Report]:
+    by_task: dict[str, list[Line]] = {task: [] for task in tasks}
+    service: list[Line] = []
+    for line in lines:
+        if line.task in by_task:
+            by_task[line.task].append(line)
+        elif line.task in _SERVICE:
+            service.append(line)
+            if (ended := _EXIT.search(line.text)) and _task_name(ended["task"] or "") in by_task:
+                by_task[_task_name(ended["task"])].append(line._replace(text=ended[0]))
+    if service and log_errors.is_success(service[-1].text):
+        for own in by_task.values():
+            own.append(service[-1])
+    reports = [report for task, own in by_task.items() for report in _reports(task, own)]
+    # The service's message repeats the end of a task's output.
+    told = {report.known_cause for report in reports} | {report.summary for report in reports}
+    return reports + [each for each in _reports("", service) if (each.known_cause or each.summary) not in told]
+
+
+def _reports(task: str, lines: Sequence[Line]) -> list[Report]:
     # gcloud prints the message as one quoted string, with its line breaks spelled out.
-    reports = [
-        Report("log", f"{cause.detail}", None, cause.fix, cause.check, time=0, task="", name="", rank=None)
-        for cause in causes.diagnose(text.replace("\\n", "\n"))
-    ]
-    exits = (Exit(int(found["status"]), found["task"], bool(found["memory"])) for found in _EXIT.finditer(text))
-    processes = [Process(Identity("", ""), reports=reports)] if reports else []
-    return processes, [each for each in dict.fromkeys(exits) if is_status(each.status)]
+    text = "\n".join(line.text for line in lines).replace("\\n", "\n")
+    traced = causes.trace(text)
+    reports = [_report(task, finding, error) for finding, error in traced]
+    if log_errors.read(text[-20_000:]).failed or reports or _OWN_END.search(text[-2000:]):
+        reports = _with_deaths(task, reports, text[-log_errors.MOST_CHARACTERS :])
+    # One time for all, so that they stay in the order of their likelihood.
+    sign = next((error.exception or error.said[0] for _, error in traced[:1] if error), "")[:40]
+    time = next((line.time for line in reversed(lines) if sign in line.text), lines[-1].time if lines else 0)
+    for report in reports:
+        report.time = time
+    return reports
+
+
+def _blank(kind: str, summary: str, task: str, rank: str | None) -> Report:
+    return Report(kind, summary, time=0, task=task, name="", rank=rank if rank is None else int(rank), world_size=None)
+
+
+def _report(task: str, finding: Finding | None, error: Error | None) -> Report:
+    is_silent = finding is not None and finding.status == "warn"
+    report = _blank("finding" if is_silent else "log", "", task, error.rank if error else None)
+    if error and error.exception:
+        name, _, message = "\n".join(error.said[error.said.index(error.exception) :]).partition(":")
+        report.summary = tracebacks.headline(name.partition("\n")[0].rpartition(".")[2], message)
+        report.where = tracebacks.user_line(tracebacks.places("\n".join(error.frames)), with_source=False)
+    if finding is not None:
+        report.known_cause, report.fix = finding.check, finding.fix
+        if finding.check in ("launcher-summary", "launcher-stopped") or not report.summary:
+            report.summary = finding.detail
+        elif finding.check != "rank-failed":
+            report.cause = finding.detail
+        report.echo = exceptions.is_echo(finding.check)
+        if finding.check == "launcher-stopped":
+            report.kind, report.echo = "preempted", False
+    return report
+
+
+def _with_deaths(task: str, reports: list[Report], text: str) -> list[Report]:
+    """A process that prints no traceback is known by a report of its parent's, or by its launcher's summary."""
+    listed = {int(rank): int(status) for rank, status in _LISTED.findall(text[-100_000:])}
+    if faults := [report for report in reports if not report.echo and report.kind != "finding"]:
+        if faults[0].known_cause == "rank-killed" and faults[0].rank is None:
+            faults[0].rank = next((rank for rank, status in reversed(listed.items()) if status == -9), None)
+        return reports
+    if end := _OWN_END.search(text):
+        for start in list(_OWN_START.finditer(text, max(end.start() - 100_000, 0), end.start()))[-1:]:
+            own = _blank("log", start[1], task, end[1])
+            own.fix, own.where = start[2], start[3]
+            if not any(report.summary in own.summary for report in reports):
+                return [own, *reports]
+    for rank, status in reversed(listed.items()):  # What it calls the root cause comes last.
+        if status < 0 and status != -15 and rank not in [report.rank for report in reports]:
+            meant = statuses.decode(status)
+            death = _blank("signal", f"It was killed by {meant.signal}", task, str(rank))
+            death.cause, death.fix, death.status = meant.meaning, meant.fix, status
+            crashed = [stack for took_it, stack in output.dumped_threads(text[-100_000:]) if took_it]
+            death.where = tracebacks.user_line(crashed[-1], with_source=False) if crashed else None
+            return [death, *reports]
+    stopped = [rank for rank, status in listed.items() if status == -15]
+    if len(stopped) == 1 and any(map(ranks.is_waiting, reports)):
+        return [ranks.as_missing_the_collective(_blank("hang", "", task, str(stopped[0]))), *reports]
+    return reports

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from typing import NamedTuple
 
@@ -18,6 +20,9 @@ _DUMP_LINE = re.compile(
 )
 _DUMPED_THREAD = re.compile(r"^(Current thread|Thread) (0x\w+).*:\n((?:  .*\n?)*)", re.MULTILINE)
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_RANKS_LINE = re.compile(r"(?:\[default\d{1,6}\]:)?\[rank(\d{1,6})\]: ?")
+_ENTRY_START = '{"severity": "'
+_MOST_ENTRIES = 10
 _NATIVE_FRAME = re.compile(r"\s+@\s+0x[0-9a-f]+ ")
 
 
@@ -53,12 +58,37 @@ def split(text: str) -> Output:
             continue
         if line.strip() and not _NATIVE_FRAME.match(line):
             said.append(line)
-    return Output(said, "\n".join(dump), reasons)
+    return Output(_with_entries_as_text(said), "\n".join(dump), reasons)
+
+
+def _with_entries_as_text(said: list[str]) -> list[str]:
+    """Log entries that went to stdout as JSON. A backlog comes all at once, and the console may have shown it too."""
+    shown = "\n".join(line for line in said if not line.startswith(_ENTRY_START))
+    lines: list[str] = []
+    room = _MOST_ENTRIES
+    for line in reversed(said):
+        if not line.startswith(_ENTRY_START):
+            if '"logging.googleapis.com/insertId": ' not in line:  # The end of an entry whose start is not kept.
+                lines.append(line)
+        elif room:
+            with contextlib.suppress(ValueError, KeyError, AttributeError, RecursionError):
+                entry = json.loads(line)
+                last = entry["message"].strip().rpartition("\n")[2]
+                if LOG_FIELD not in entry and "finding" not in entry and last not in shown:
+                    lines.append(f"{entry['severity']} {last}")
+                    room -= 1
+    return lines[::-1]
+
+
+def of_rank(text: str, rank: int | None) -> str:
+    """Without the lines that PyTorch has marked as another rank's."""
+    marked = ((line, _RANKS_LINE.match(line)) for line in text.split("\n"))
+    return "\n".join(line[mark.end() :] if mark else line for line, mark in marked if not mark or int(mark[1]) == rank)
 
 
 def last_lines(raw: bytes, report: Report) -> list[str]:
     """The output to show in a report, which has the traceback of an exception already."""
-    said = [line for line in split(readable(raw)).said if f'"{LOG_FIELD}":' not in line]
+    said = split(of_rank(readable(raw), report.rank)).said
     starts = [position for position, line in enumerate(said) if line == "Traceback (most recent call last):"]
     if not starts or not report.kind.endswith("exception"):
         return said

@@ -11,7 +11,7 @@ from collections import deque
 
 from mlshim._core import identity, memory, notices, parent_link, threads
 from mlshim._core.secrets import redact
-from mlshim._reports import output
+from mlshim._reports import output, ranks
 from mlshim._reports.output import KEPT
 from mlshim._reports.report import Report, as_json, cleaned, versions
 from mlshim._reports.text import report_text
@@ -47,6 +47,11 @@ def store(report: Report, own_dir: str | None, seconds: float) -> None:
         from mlshim._storage import own
 
         deadline = time.monotonic() + seconds
+        if ranks.is_withdrawn(report):
+            with contextlib.suppress(OSError):  # An account that may not delete can perhaps still replace.
+                own.remove(f"{path}.json", seconds / 2)
+                own.remove(f"{path}.txt", seconds / 4)
+                return
         own.put(f"{path}.txt", report_text(report).encode(), seconds)
         own.put(f"{path}.json", as_json(report).encode(), max(deadline - time.monotonic(), 1.0))
     except Exception as exc:

@@ -57,6 +57,7 @@ class Report:
     """The innermost line of the user's own code, as "train.py:12, in step: loss.backward()"."""
     echo: bool = False
     """Whether it only follows from another process's trouble, as a lost peer or a launcher's summary does."""
+    world_size: int | None = field(default_factory=identity.world_size)
 
     @property
     def headline(self) -> str:
@@ -158,7 +159,7 @@ def from_json(text: str | bytes) -> Report:
     if stored["version"] != VERSION:
         raise ValueError(f"it has version {stored['version']!r:.20}, and this mlshim reads {VERSION}: upgrade mlshim")
     # Any other field may be missing. These have no default, or one that describes the reading process.
-    fields: dict[str, Any] = {"kind": None, "summary": None, "time": None, "task": None, "name": None, "rank": None}
+    fields: dict[str, Any] = dict.fromkeys(("kind", "summary", "time", "task", "name", "rank", "world_size"))
     for each in dataclasses.fields(Report):
         if each.name in stored or each.name in fields:
             value = fields[each.name] = stored.get(each.name)

@@ -73,7 +73,7 @@ def verdict_text(verdict: Verdict, *, colour: bool = False) -> str:
     blocks += [statuses.NO_LOG] if verdict.failed and not verdict.processes else []
     shown: dict[str, list[str]] = {}
     for event, *_ in groups:
-        if event.report.task or event.report.stacks:
+        if event.report.name or event.report.stacks:  # The overview has all that a log or a silence can say.
             shown.setdefault(str(event.process), []).append(_safe(report_text(event.report)).rstrip())
     logged = sorted(
         (each for each in verdict.processes if any((each.log.count, each.log.findings))),
@@ -97,7 +97,8 @@ def alike(events: Iterable[Event]) -> list[list[Event]]:
     """Hundreds of ranks may tell one story, and the first of them can speak for the rest."""
     groups: dict[object, list[Event]] = {}
     for event in events:
-        story = (event.process.trial, event.standing, re.sub(r"\d+", "", event.report.headline), event.report.where)
+        where = None if event.standing == "echo" else event.report.where
+        story = (event.process.trial, event.standing, re.sub(r"\d+", "", event.report.headline), where)
         groups.setdefault(id(event) if event.process.identity.rank is None else story, []).append(event)
     return [
         part for group in groups.values() for part in ([group] if len(group) >= _FEWEST_ALIKE else [[e] for e in group])
@@ -123,12 +124,15 @@ def _overview(verdict: Verdict, groups: list[list[Event]], heading: Callable[[st
         if event.standing == "passed":
             continue
         told.update(str(each.process) for each in group)
-        is_first = event is verdict.first and event.standing == "failure"
+        is_first = event is verdict.first and event.standing == "failure" and report.kind != "silence"
         who = str(event.process) if is_first else named([each.process for each in group])
         if not who:
             lines.append(f"{heading('Likely cause' if event is verdict.first else 'Also')}: {report.headline}")
             continue
-        facts = [heading(f"{who} {'failed first' if is_first else _VERBS[event.standing]}")]
+        if report.kind == "silence":
+            facts = [heading(f"{who} is a suspect" if len(group) == 1 else f"{who} are the suspects")]
+        else:
+            facts = [heading(f"{who} {'failed first' if is_first else _VERBS[event.standing]}")]
         facts += [f"at {timestamp(report.time)}"] if report.time else []
         facts += [f"in {report.where.partition(', in ')[0]}"] if report.where else []
         lines.append(f"{', '.join(facts)}: {report.headline}")

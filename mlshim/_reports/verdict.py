@@ -9,14 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal
 
+from mlshim._core.identity import Identity
 from mlshim._core.secrets import redact
 from mlshim._core.text import printable
-from mlshim._reports import causes, history, log_files, log_reports
+from mlshim._reports import causes, history, log_files, log_reports, ranks
 from mlshim._reports.history import Process
 from mlshim._reports.log_reports import Exit
 from mlshim._reports.report import Report, as_dict, cleaned
 
 VERSION = 1
+_MOST_RANKS = 2**12
 _ANOTHER_RUN = 3600.0  # No replica of a job starts this long after another has failed.
 
 Standing = Literal["failure", "echo", "finding", "earlier", "passed"]
@@ -103,7 +105,8 @@ def _of_lines(log: log_files.Log) -> Verdict:
     return dataclasses.replace(of_processes(processes), exits=exits, unreadable=unreadable)
 
 
-def of_processes(processes: Sequence[Process]) -> Verdict:
+def of_processes(processes: Sequence[Process], *, whole_job: bool = True) -> Verdict:
+    """Only of a `whole_job` can it be said that a rank has left nothing."""
     trials: dict[str | None, list[Process]] = {}
     for process in processes:
         trials.setdefault(process.trial, []).append(process)
@@ -111,7 +114,7 @@ def of_processes(processes: Sequence[Process]) -> Verdict:
     events = [
         dataclasses.replace(event, report=cleaned(event.report))
         for trial in trials.values()
-        for event in _events(trial)
+        for event in _across_ranks(_events(trial), trial if whole_job else None)
     ]
     return Verdict(sorted(events, key=_order), processes)
 
@@ -151,7 +154,7 @@ def _events(processes: list[Process]) -> list[Event]:
             new_start[process.identity.task] = _start(process)
         if is_restart and has_fault:
             new_fault = _start(process)
-    new_run = max(new_fault, _start(timed[-1]) - _ANOTHER_RUN) if timed else -math.inf
+    new_run = max([new_fault, *(_start(each) - _ANOTHER_RUN for each in timed if each.identity.attempt)])
 
     def standing(process: Process, report: Report) -> Standing:
         over = report.outcome == "ended" and report.time < max(new_start.get(process.identity.task, 0), new_run)
@@ -178,6 +181,40 @@ def _events(processes: list[Process]) -> list[Event]:
         is_latest = latest.get(process.identity.slot, process) is process
         if is_latest and not process.reports and (logged := _logged_cause(process)):
             events.append(Event(process, logged, "finding"))
+    return events
+
+
+def _across_ranks(events: list[Event], processes: list[Process] | None) -> list[Event]:
+    """What no process can know alone: why it was stopped, and who is missing."""
+    troubles = [
+        each.report
+        for each in events
+        if each.standing in ("failure", "echo")
+        and each.report.kind not in ("preempted", "thread-exception")
+        and (each.report.outcome == "ended" or ranks.is_waiting(each.report))
+    ]
+    began = min((report.time for report in troubles), default=math.inf)
+    has_culprit = any(each.standing == "failure" and _is_own_fault(each.report) for each in events)
+    waited = next((report for report in troubles if ranks.is_waiting(report)), None)
+
+    def judged(event: Event) -> Event:
+        report = event.report
+        if event.standing != "failure" or report.kind != "preempted" or report.time <= began:
+            return event
+        if waited and not has_culprit and report.rank is not None and report.stacks:
+            return dataclasses.replace(event, report=ranks.as_missing_the_collective(report))
+        return dataclasses.replace(event, standing="echo")
+
+    events = list(map(judged, events))
+    echo = next((report for report in troubles if report.world_size and report.rank is not None), None)
+    if processes is None or echo is None or any(each.standing == "failure" for each in events):
+        return events
+    heard = {each.report.rank for each in events if each.standing == "echo"}
+    known = {process.identity.rank: process for process in sorted(processes, key=_start)}
+    for rank in range(min(echo.world_size or 0, _MOST_RANKS)):
+        if rank not in heard:
+            process = known.get(rank) or Process(Identity("", "", rank), processes[0].trial)
+            events.append(Event(process, ranks.silence(waited or echo, process.identity.task, rank), "failure"))
     return events
 
 

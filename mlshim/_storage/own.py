@@ -30,6 +30,13 @@ def append(path: str, data: bytes, seconds: float, token: str | None = None) -> 
         _write_local(path, "ab", data)
 
 
+def remove(path: str, seconds: float) -> None:
+    if is_remote(path):
+        _bounded(parse(path), lambda store, url: store.delete(url), seconds)
+    else:
+        os.remove(path)
+
+
 def get(path: str, seconds: float) -> bytes:
     """A small file, or the start of a larger one."""
     if is_remote(path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import time
 from typing import Any
@@ -11,13 +12,15 @@ import mlshim
 from mlshim._core import identity
 from mlshim._core.memory import Memory, size
 from mlshim._core.parent_link import ParentLink
-from mlshim._reports import causes, statuses
+from mlshim._reports import causes, exceptions, statuses, tracebacks
 from mlshim._reports.output import Output, dumped_threads, split
 from mlshim._reports.report import Report
 from mlshim._watch import stacks
 
 # A line that looks like a cause but was printed long before the end did not end the trainer.
 _LINES_OF_EVIDENCE = 15
+# How argparse, click, absl and most scripts word the reason for which they exit.
+_REFUSAL = re.compile(r"(?:\S{1,200}(?: \S{1,200}){0,3}: error|Error|ERROR|FATAL(?: Flags \w+ error)?):? (.+)")
 _PACKAGE = os.path.dirname(mlshim.__file__) + os.sep
 
 
@@ -26,6 +29,7 @@ def judge(status: int, last_words: Report | None, text: str, link: ParentLink, m
     output = split(text)
     trainer = link.heard("trainer")
     direct = trainer is not None and trainer["direct"]
+    has_reason = (link.heard("reason") or {}).get("status") == status
     if last_words is not None:
         report = last_words
         if status != report.status and not direct:
@@ -34,31 +38,67 @@ def judge(status: int, last_words: Report | None, text: str, link: ParentLink, m
             report.notes.append("After that, while it was shutting down, the process ended with the status below.")
     elif status in (0, -signal.SIGINT) or (status == -signal.SIGTERM and identity.is_parameter_server()):
         return None  # Ctrl-C needs no explaining, and every healthy job ends by stopping its parameter servers.
-    elif status > 0 and not direct and (trainer is None or link.heard("goodbye") is not None):
+    elif status > 0 and not direct and (trainer is None or (link.heard("goodbye") is not None and not has_reason)):
         # No trainer of its own was cut short: it is a launcher with ranks, or a script that failed at another step.
         report = Report("exit", f"The program exited with status {status}", fix="Its last output should say why.")
         causes.add_to(report, "\n".join(output.said[-_LINES_OF_EVIDENCE:]))
+        exceptions.mark_echo(report)
     elif not direct and status - 128 in signal.valid_signals():  # A shell's word for its child's death by a signal.
         report = _signalled(status - 128, output, link.heard("watchdog"), memory)
-    elif status > 0:
-        report = _exited(status, output, link)
     else:
-        report = _signalled(-status, output, link.heard("watchdog"), memory)
+        report = of_trainer(status, output, link, memory)
+    locate(report)
     if report.kind != "out-of-memory" and (kills := memory.kills()):
         report.notes.append(f"Since the start, the kernel has killed {kills} of this container's processes for memory.")
     report.status = status
     return report
 
 
+def of_trainer(status: int, output: Output, link: ParentLink, memory: Memory) -> Report:
+    """Of a trainer or a rank that ended badly and said nothing."""
+    if (reason := link.heard("reason")) and reason["words"] and reason["status"] == status:
+        report = exceptions.describe_caught(reason["words"], status)
+        report.time = reason["time"]
+        return report
+    if status > 0:
+        report = _exited(status, output, link)
+    else:
+        report = _signalled(-status, output, link.heard("watchdog"), memory)
+    exceptions.mark_echo(report)
+    return report
+
+
+def stopped(status: int | None, heard: dict[str, Any] | None) -> Report:
+    """Of a rank that its launcher has stopped, or whose launcher does not say how it ended."""
+    if status is None:
+        report = Report("exit", "It ended without Python's clean-up", "it was killed, or called os._exit")
+    else:
+        report = Report("preempted", f"Stopped by {signal_name(-status)}")
+    report.stacks, report.echo = last_seen(heard), stacks.in_collective((heard or {}).get("stack", []))
+    return report
+
+
+def locate(report: Report) -> None:
+    """Name the user's line in the first stack."""
+    if report.where is None and report.stacks and report.kind != "exception":
+        report.where = tracebacks.user_line(tracebacks.places(report.stacks[0]["text"]))
+
+
 def _exited(status: int, output: Output, link: ParentLink) -> Report:
     report = Report("exit", f"The trainer exited with status {status}")
-    if link.heard("goodbye") is not None:
-        report.cause, report.fix = "it called sys.exit", "Its last output should say why."
-    else:
+    evidence = output.said[-_LINES_OF_EVIDENCE:]
+    if link.heard("goodbye") is None:
         report.cause = "it skipped Python's clean-up, by os._exit or a library's call to exit()"
         report.fix = "Its last output should say why. If not, search the trainer and its libraries for that status."
         report.stacks = last_seen(link.heard("watchdog"))
-    causes.add_to(report, "\n".join(output.said[-_LINES_OF_EVIDENCE:]))
+    elif 128 < status < 160 and (meant := statuses.decode(status)).signal:
+        report.cause = f"by convention that stands for {meant.signal}, to it or to a child: {meant.meaning}"
+        report.fix = meant.fix
+    elif refusal := next(filter(None, map(_REFUSAL.match, reversed(evidence[-3:]))), None):
+        report.cause, report.fix = refusal[1], "Its last output may say more."
+    else:
+        report.cause, report.fix = "it called sys.exit", "Its last output should say why."
+    causes.add_to(report, "\n".join(evidence))
     return report
 
 

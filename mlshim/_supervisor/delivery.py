@@ -11,7 +11,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from mlshim._core import identity, notices, threads
 from mlshim._core.parent_link import ParentLink
@@ -24,6 +26,7 @@ from mlshim._supervisor import interpreter
 _SECONDS = 900.0
 FILE_NOT_STORED = 120
 """As Python itself exits when its last flush fails."""
+_AT_ONCE = 8
 _START = "from mlshim._supervisor.delivery import deliver; deliver()"
 
 
@@ -34,12 +37,20 @@ class Delivery:
         self._last: threads.Background[None] | None = None
         self._final: str | None = None
         self.lost_a_file = False
+        self._of_ranks: deque[tuple[str, str | None]] = deque()
 
     def send_report(self, report: Report) -> None:
         if report.outcome == "ended":
             self._final = as_json(report)  # It travels with the leftovers.
         else:
             self._send(report=as_json(report))
+
+    def send_ranks_report(self, report: Report, own_dir: str | None) -> None:
+        """Ranks end together, so one child takes all the reports that are waiting when it starts."""
+        if own_dir or identity.inside_job():
+            self._of_ranks.append((as_json(report), own_dir))
+            earlier = self._last
+            self._last = threads.Background(lambda: self._run({}, earlier))
 
     def send_warning(self, text: str) -> None:
         if identity.inside_job():
@@ -63,9 +74,12 @@ class Delivery:
             earlier = self._last
             self._last = threads.Background(lambda: self._run(errand, earlier))
 
-    def _run(self, errand: dict[str, str | None], earlier: threads.Background[None] | None) -> None:
+    def _run(self, errand: dict[str, Any], earlier: threads.Background[None] | None) -> None:
         if earlier is not None:
             earlier.wait()  # A later report replaces an earlier one of its name, so their order matters.
+        errand["ranks"] = [self._of_ranks.popleft() for _ in range(len(self._of_ranks))]
+        if not any(errand.values()):
+            return
         command = [*interpreter.python_running(_START), *([f"--job-dir={self._job_dir}"] if self._job_dir else [])]
         try:
             seconds = None if errand.get("scratch") else _SECONDS  # What is owed to the bucket may be of any size.
@@ -78,10 +92,11 @@ class Delivery:
 def deliver() -> None:
     """The child. The machine may be about to go, so the smallest and most wanted thing goes first."""
     errand = json.load(sys.stdin)
-    report = from_json(errand["report"]) if errand.get("report") else None
-    if report:
-        publish.store(report, identity.own_dir(), publish.SECONDS)
-    _try("log the report", lambda: _log(report, errand.get("warning")))
+    stored = [*errand["ranks"], *([(errand["report"], identity.own_dir())] if errand.get("report") else [])]
+    reports = [(from_json(text), own_dir) for text, own_dir in stored]
+    latest = {report.name: (report, own_dir) for report, own_dir in reports}
+    threads.run_all(lambda each: publish.store(*each, publish.SECONDS), latest.values(), _AT_ONCE)
+    _try("log the report", lambda: _log([report for report, _ in reports], errand.get("warning")))
     if scratch := errand.get("scratch"):
         _try("deliver the last logs", lambda: _drain(scratch))
         _try("store the files that are owed", lambda: _recover(scratch, errand["status"] == "0"))
@@ -94,13 +109,13 @@ def _try(what: str, step: Callable[[], None]) -> None:
         notices.say(redact(f"mlshim: could not {what}: {type(exc).__name__}: {exc}\n"))
 
 
-def _log(report: Report | None, warning: str | None) -> None:
-    if identity.inside_job() and (warning or (report and report.outcome != "recovered")):
+def _log(reports: list[Report], warning: str | None) -> None:
+    if identity.inside_job() and (warning or any(report.outcome != "recovered" for report in reports)):
         from mlshim._logs import delivery
         from mlshim._logs.handler import StackdriverHandler
 
         handler = StackdriverHandler()
-        if report:
+        for report in reports:
             publish.log(report)
         if warning:
             delivery.submit("WARNING", f"mlshim: {warning}", {})

@@ -32,14 +32,19 @@ def prepare(kind: str) -> None:
 
 
 def _install(kind: str, link: parent_link.ParentLink) -> None:
-    from mlshim._core import lifecycle
+    import threading
+
+    from mlshim._core import identity, lifecycle
     from mlshim._install import install
 
     if kind == "trainer" and lifecycle.is_main_process():
         from mlshim._watch import arm
 
-        # A rank stores its own report. The task's only trainer shares a name with the parent, so it goes through that.
-        link.join(as_trainer=link.is_parent() or "LOCAL_RANK" not in os.environ)
+        if link.is_parent() or not _is_rank():
+            link.join(as_trainer=True)
+        else:
+            link.join_as_rank(name=identity.current().name, own_dir=identity.own_dir(), size=identity.world_size())
+            threading._register_atexit(arm.report_now)  # type: ignore[attr-defined]  # Before any slow clean-up.
         atexit.register(_say_goodbye, link)
         arm.arm()  # On a laptop too: reports are what `mlshim run` is for.
         install.install()
@@ -54,8 +59,13 @@ def _install(kind: str, link: parent_link.ParentLink) -> None:
     install.install_files()
 
 
+def _is_rank() -> bool:
+    """Vertex AI gives the machine a RANK, which alone makes no process one of several."""
+    return "LOCAL_RANK" in os.environ or os.environ.get("RANK", "") != os.environ.get(parent_link.MACHINES_RANK, "")
+
+
 def _say_goodbye(link: parent_link.ParentLink) -> None:
     """Lets the parent tell `sys.exit` from `os._exit`. A forked child has no link, so it says nothing."""
     link.share_secrets()
-    if parent_link.to_parent():
-        link.tell("goodbye")
+    if parent := parent_link.to_parent():
+        parent.tell("goodbye")

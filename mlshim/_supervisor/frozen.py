@@ -28,6 +28,11 @@ class FrozenWatch:
         self._called = time.monotonic()
         self._is_server = identity.is_parameter_server()
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether the trainer's watchdog has stopped being heard from."""
+        return self._detector is not None
+
     def look(self) -> Report | None:
         """A report to publish, if one is due. If its outcome is "ended", the caller must end the trainer."""
         heard, now = self._link.heard("watchdog"), time.monotonic()
@@ -47,6 +52,7 @@ class FrozenWatch:
             return self._alarm.recovered(stalled)
         report = Report("hang", f"No progress for {hangs.duration(stalled)}", stacks=self.stacks())
         report.children = proc.describe_descendants(self.pid)
+        deaths.locate(report)
         if holds_gil:
             report.cause = "a native call holds the GIL, so no Python thread can run"
             report.fix = "The stacks show the call. Look for a lock that it waits for, such as one held across a fork."

@@ -17,6 +17,7 @@ from mlshim._reports.report import Report, before_the_end, cleaned, from_json, v
 from mlshim._supervisor import deaths
 from mlshim._supervisor.delivery import FILE_NOT_STORED, Delivery
 from mlshim._supervisor.frozen import FrozenWatch
+from mlshim._supervisor.ranks import Ranks
 from mlshim._supervisor.signals import Signals
 from mlshim._supervisor.sigterms import SigtermRecord
 from mlshim._supervisor.tee import Tee
@@ -33,6 +34,7 @@ class Supervisor:
         self._delivery = Delivery(link, identity.job_dir(command))
         self._memory = memory.Memory()
         self._frozen = FrozenWatch(trainer.pid, link)
+        self._ranks = Ranks(link, self._memory, lambda: output.readable(tee.tail()), self._publish_for_rank)
         self._last_words: Report | None = None
         self._explained: int | None = None  # A status whose report has gone out already.
         self._imposed: int | None = None  # The status to end with, where the SIGKILL was ours.
@@ -63,6 +65,7 @@ class Supervisor:
         self._tee.close(2.0)
         final = status if self._imposed is None else self._imposed
         self._guarded(self._pass_reports_on)
+        self._guarded(lambda: self._ranks.finish(final))
         self._guarded(lambda: self._report_ending(final, ended_at))
         self._guarded(lambda: self._delivery.finish(final))
         final = final or (FILE_NOT_STORED if self._delivery.lost_a_file else 0)
@@ -109,6 +112,8 @@ class Supervisor:
     def _forward(self, number: int) -> None:
         if number == getattr(signal, "SIGWINCH", None):
             self._tee.resize()
+        if number == signal.SIGTERM:
+            self._ranks.told_to_stop = min(self._ranks.told_to_stop, time.time())
         is_shell = self._trainer.returncode is None and not self._link.has_joined(self._trainer.pid)
         if number == signal.SIGTERM and is_shell:
             joined = set(filter(self._link.has_joined, proc.descendants(self._trainer.pid)))
@@ -135,6 +140,9 @@ class Supervisor:
 
     def _pass_reports_on(self) -> None:
         self._link.take_secrets()
+        self._ranks.look()
+        if self._ranks.any_joined and self._link.heard("trainer") is None:
+            os.environ.pop("RANK", None)  # The machine's, with which our reports would replace those of a rank.
         # In this order, so that each report of an earlier trainer is in hand.
         trainer = self._link.heard("trainer")
         for text in self._link.take_reports():
@@ -183,8 +191,19 @@ class Supervisor:
             return
         report = deaths.judge(status, self._last_words, output.readable(self._tee.tail()), self._link, self._memory)
         if (report := self._sigterm.conclude(status, report)) is not None:
-            report.time = min(report.time, ended_at)
+            stopped_at = self._ranks.told_to_stop if report.kind == "preempted" else ended_at
+            report.time = min(report.time, ended_at, stopped_at)
+            if self._ranks.any_joined:
+                self._ranks.name_the_first(report)
             self._publish(report)
+
+    def _publish_for_rank(self, report: Report, own_dir: str | None) -> None:
+        report.output = output.last_lines(self._tee.tail(), report)
+        report.versions = report.versions or versions()
+        ready = cleaned(report)
+        if ready.kind != "preempted":  # The launcher has said whom it stopped.
+            threads.Background(lambda: publish.show(ready)).wait(2.0)
+        self._delivery.send_ranks_report(ready, own_dir)
 
     def _publish(self, report: Report) -> None:
         report.output = report.output or output.last_lines(self._tee.tail(), report)

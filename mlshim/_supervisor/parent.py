@@ -33,6 +33,7 @@ def supervise(command: Sequence[str]) -> int:
     settings.attempt()  # Fixed now, so that the trainer's files and ours share it.
     # Output that sits in a buffer is lost in a crash.
     env = {**os.environ, parent_link.VARIABLE: f"{os.getpid()}:{link.folder}", "PYTHONUNBUFFERED": "1"}
+    env[parent_link.MACHINES_RANK] = env.get("RANK", "")
     env.pop(lifecycle.MAIN, None)  # Whatever has started this command, the trainer is beneath it.
     tee = Tee()
     trainer = subprocess.Popen(

@@ -77,6 +77,15 @@ def disarm() -> None:
         _stop_monitor()
 
 
+def report_now() -> None:
+    """Report the exception that is ending this process, if any, without waiting for the steps at exit."""
+    if is_armed() and (error := lifecycle.uncaught()) is not None:
+        try:
+            _report_ending(lifecycle.Ending("error", error))
+        except Exception as exc:
+            notices.warn(f"could not report the exception: {type(exc).__name__}: {exc}")
+
+
 def _report_ending(how: lifecycle.Ending) -> None:
     if is_armed() and (how.error is not None or "mlshim._watch.crashes" in sys.modules):
         from mlshim._watch import crashes

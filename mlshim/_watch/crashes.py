@@ -5,36 +5,30 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import time
 import traceback
 
-from mlshim._core import lifecycle, threads
-from mlshim._reports import causes
+from mlshim._core import lifecycle, parent_link, threads
+from mlshim._reports import exceptions
 from mlshim._reports.publish import publish
 from mlshim._reports.report import Report, before_the_end
 from mlshim._watch import stacks
 
 ABORT_SECONDS = 60.0
 _MOST_THREAD_REPORTS = 3
+# A launcher stops every rank as soon as one exits. By then the culprit's watchdog must have told the parent its plight.
+_LINGER_SECONDS = 1.5
 
 _reported_uncaught = False
 _thread_failures: set[tuple[object, ...]] = set()
 _reporting = threading.Lock()
 
 
-def _describe(kind: str, error: BaseException, where: str = "") -> Report:
-    described = traceback.TracebackException.from_exception(error)
-    del described.stack[: stacks.launcher_depth(frame.filename for frame in described.stack)]
-    text = "".join(described.format())
-    try:
-        message = error.msg if isinstance(error, SyntaxError) else str(error).strip()
-    except Exception:
-        message = "(its __str__ failed)"
-    # Keras and TensorFlow put a page of context in a message; the traceback below has all of it.
-    summary = f"{type(error).__name__}{where}" + (f": {message.splitlines()[0]}" if message else "")
-    shown = text.removeprefix("Traceback (most recent call last):\n").rstrip()
-    report = Report(kind, summary, stacks=[{"title": "Traceback", "text": shown}])
-    # An error that was merely being handled, such as a failed optional import, is not the cause.
-    causes.add_to(report, text.rpartition("During handling of the above exception")[2])
+def _describe(kind: str, error: BaseException) -> Report:
+    name, message, text = stacks.as_words(error)
+    report = exceptions.describe(kind, name, message, text)
+    if workers := sys.modules.get("mlshim._watch.workers"):
+        workers.explain_error(report, message)
     return report
 
 
@@ -48,6 +42,8 @@ def report_uncaught(error: BaseException, *, still_running: bool = False) -> Non
             if still_running:
                 report = before_the_end(report)
             publish(report)
+            if report.echo and (parent := parent_link.to_parent()) and parent.is_ranks:
+                time.sleep(_LINGER_SECONDS)
 
 
 def report_thread(error: BaseException, thread: threading.Thread | None) -> None:
@@ -58,7 +54,9 @@ def report_thread(error: BaseException, thread: threading.Thread | None) -> None
         if failure in _thread_failures or len(_thread_failures) >= _MOST_THREAD_REPORTS:
             return
         _thread_failures.add(failure)
-        report = _describe("thread-exception", error, f" in thread {thread.name!r}" if thread else " in a thread")
+        report = _describe("thread-exception", error)
+        name, colon, message = report.summary.partition(":")
+        report.summary = name + (f" in thread {thread.name!r}" if thread else " in a thread") + colon + message
         report.name += f".thread-{len(_thread_failures)}"
         report.outcome = "running"
         report.notes.append("Only that thread ended. Whatever waits for it may now hang.")

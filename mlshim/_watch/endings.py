@@ -1,23 +1,26 @@
-"""Records a SIGTERM that a handler of the trainer's takes, and how the trainer then exits.
+"""Records a SIGTERM that a handler of the trainer's takes, and how and why the trainer exits.
 
 Under `mlshim run` the parent does both, since it alone is sure to learn the exit status.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import os
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any, NoReturn
 
 from mlshim._core import identity, lifecycle, parent_link, sigterm, threads
 from mlshim._reports.report import Report, cleaned
-from mlshim._watch import silent
+from mlshim._watch import silent, stacks
 
 _SECONDS = 3.0
+_PARSERS = ("argparse", "absl", "click", "typer", "fire")  # They exit with a message that is better than a traceback.
 
 
 class Watch:
@@ -25,6 +28,7 @@ class Watch:
         self._arrived: Report | None = None
         self._recording: threads.Background[None] | None = None
         self._asked: int | None = None
+        self._reason: tuple[str, str, str] | None = None
         self._outermost = _outermost_frame()
         self._exit = sys.exit
 
@@ -32,12 +36,34 @@ class Watch:
         def exit(status: Any = None, /) -> NoReturn:
             if threading.current_thread() is threading.main_thread():
                 self._asked = status % 256 if isinstance(status, int) else int(status is not None)
+                self._note_reason(sys.exc_info()[1] if isinstance(status, int) else None)
             self._exit(status)
 
         sys.exit = self._ours = exit
         self._listens = threading.current_thread() is threading.main_thread() and not identity.is_parameter_server()
         if self._listens and sigterm.listen(self._record, first=True):
             lifecycle.on_ending(lifecycle.Phase.CALLBACKS, self._at_ending)
+
+    def _note_reason(self, error: BaseException | None) -> None:
+        """Hydra, and many a `main`, catch an exception, print it and exit. It is then what ended the job."""
+        is_chosen = self._asked in (0, 2) or 128 < (self._asked or 0) < 255 or self._arrived is not None
+        library = type(error).__module__.partition(".")[0]
+        had_one, self._reason = self._reason is not None, None
+        with contextlib.suppress(Exception):
+            if isinstance(error, Exception) and not is_chosen and library not in _PARSERS:
+                self._reason = stacks.as_words(error)  # Not the exception, which would keep its frames' files open.
+            if (parent := parent_link.to_parent()) and (had_one or self._reason):
+                parent.share_secrets()
+                parent.tell("reason", words=self._reason, status=self._asked, time=time.time())
+            elif self._reason:
+                lifecycle.on_ending(lifecycle.Phase.REPORT, self._report_reason)
+
+    def _report_reason(self, how: lifecycle.Ending) -> None:
+        if self._reason and how.kind == "exit" and self.status() and lifecycle.is_main_process():
+            from mlshim._reports import exceptions
+            from mlshim._reports.publish import publish
+
+            publish(exceptions.describe_caught(self._reason, self.status()))
 
     def stop(self) -> None:
         if sys.exit is self._ours:

@@ -7,7 +7,7 @@ import sys
 import textwrap
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 
 import mlshim
@@ -20,6 +20,18 @@ _SESSION = os.path.join("tensorflow", "python", "client", "session.py")
 _SERVER = os.path.join("tensorflow", "python", "training", "server_lib.py")
 _FUTURES = os.path.join("concurrent", "futures", "")
 _MOST_FETCHES = 20
+_LIBRARY = os.path.dirname(os.__file__)
+_OURS = os.path.dirname(mlshim.__file__) + os.sep
+# Waits that wake at intervals though nothing has happened, by the end of the file's name and the function.
+_POLLING = (
+    ("torch/utils/data/dataloader.py", "_try_get_data"),
+    ("torch/utils/data/_utils/worker.py", "_worker_loop"),
+    ("torch/utils/data/_utils/pin_memory.py", "do_one_step"),
+    ("joblib/parallel.py", "_retrieve"),
+)
+_POOLS = ("/multiprocessing/", "/concurrent/futures/", "/joblib/", "/loky/", "/torch/utils/data/")
+# Where a rank waits for the others. Gradients are exchanged within the backward pass.
+_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/graph.py", "/multihost_utils.py")
 
 
 def frames(thread: threading.Thread) -> Iterator[FrameType]:
@@ -42,19 +54,59 @@ def launcher_depth(files: Iterable[str]) -> int:
     return depth
 
 
-def as_text(stack: list[Place]) -> str:
+def as_text(stack: Sequence[Place]) -> str:
     shown = stack[launcher_depth(place[0] for place in stack) :]
     summary = traceback.StackSummary.from_list([(*place, None) for place in shown])
     return textwrap.dedent("".join(summary.format())).rstrip()
 
 
-def innermost_own(thread: threading.Thread) -> str:
-    """Where it is, as "in f (file.py:3)", skipping the standard library's wrappers around a wait."""
-    library = os.path.dirname(os.__file__)
-    stack = places(thread) or [("?", 0, "?")]
-    own = [place for place in stack if "-packages" in place[0] or not place[0].startswith((library, "<frozen"))]
-    file, line, function = (own or stack)[-1]
+def _caller(stack: Sequence[Place]) -> Place | None:
+    """The innermost frame but for the standard library's wrappers around a wait, and ours."""
+    for place in reversed(stack):
+        file = place[0]
+        if not file.startswith(_OURS) and ("-packages" in file or not file.startswith((_LIBRARY, "<frozen"))):
+            return place
+    return None
+
+
+def innermost_of(stack: Sequence[Place]) -> str:
+    """As "in f (file.py:3)"."""
+    file, line, function = _caller(stack) or (stack[-1] if stack else ("?", 0, "?"))
     return f"in {function} ({os.path.basename(file)}:{line})"
+
+
+def innermost_own(thread: threading.Thread) -> str:
+    return innermost_of(places(thread))
+
+
+def program() -> list[Place]:
+    """The trainer's file as a first frame, by which `user_line` knows its package. It has no line to show."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    return [(file, 0, "")] if "-packages" in file else []
+
+
+def polls(stack: Sequence[Place]) -> bool:
+    place = _caller(stack)
+    return place is not None and any(place[0].endswith(file) and place[2] == name for file, name in _POLLING)
+
+
+def is_idle(stack: Sequence[Place]) -> bool:
+    """Whether a worker is waiting for its next task."""
+    place = _caller(stack)
+    return place is None or polls(stack) or "/loky/" in place[0]
+
+
+def waits_for_workers(stack: Sequence[Place]) -> bool:
+    waiting = [file for file, _, _ in stack if not file.startswith(_OURS)]
+    while waiting and os.path.basename(waiting[-1]) in ("threading.py", "selectors.py", "queue.py"):
+        waiting.pop()
+    return bool(waiting) and any(part in waiting[-1] for part in _POOLS)
+
+
+def in_collective(stack: Sequence[Place]) -> bool:
+    """Ask only about one of several ranks."""
+    file = (_caller(stack) or ("",))[0]
+    return any(part in file for part in _COLLECTIVES) and "/distributed/checkpoint/" not in file
 
 
 def every_thread() -> list[dict[str, str]]:
@@ -126,3 +178,21 @@ def awaited(first: threading.Thread) -> list[threading.Thread]:
             continue
         found.extend(other for other in others if other not in found)
     return found
+
+
+def being_handled() -> BaseException | None:
+    """The exception for which the main thread is in an `except`, `finally` or `__exit__` just now."""
+    found: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = found[1] if isinstance(found, tuple) else found  # A triple before Python 3.12.
+    return error if isinstance(error, Exception) else None
+
+
+def as_words(error: BaseException) -> tuple[str, str, str]:
+    """An exception's name, its message and its traceback."""
+    described = traceback.TracebackException.from_exception(error)
+    del described.stack[: launcher_depth(frame.filename for frame in described.stack)]
+    try:
+        message = str(error.msg if isinstance(error, SyntaxError) else error)
+    except Exception:
+        message = "(its __str__ failed)"
+    return type(error).__name__, message, "".join(described.format())

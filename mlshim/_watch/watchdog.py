@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -107,6 +108,8 @@ class _Watchdog:
         self._parent = parent_link.to_parent()
         self._is_server = identity.is_parameter_server()
         self._finished_at: float | None = None
+        self._stalled_for = 0.0
+        self._handling: object = None
         self._next_look = self._since + 0.05  # Not at once: that would slow `import mlshim` down.
 
     def change(self, limits: tuple[float, float | None] | None) -> None:
@@ -173,7 +176,17 @@ class _Watchdog:
                 thread=self._thread_id,
                 beats=_last_beat is not None,
                 stack=stacks.places(threading.main_thread()),
+                stalled=self._stalled_for,
             )
+            if self._parent.is_ranks:
+                self._tell_of_exception(self._parent)
+
+    def _tell_of_exception(self, parent: parent_link.ParentLink) -> None:
+        """A rank that is slow to clean up is stopped by its launcher before its exception has reached the top."""
+        error = stacks.being_handled()
+        if (known := error and (id(error), type(error))) != self._handling:
+            self._handling = known
+            parent.tell("handling", time=time.time(), words=error and stacks.as_words(error))
 
     def _pause(self, limits: tuple[float, float | None]) -> float:
         return hangs.interval(*limits, longest=1.0 if self._parent else 5.0)
@@ -182,7 +195,7 @@ class _Watchdog:
         if self._stuck_imports.just_ended():
             self._since = time.monotonic()
         left_over = stacks.left_over()
-        stalled = self._stalled(left_over)
+        stalled = self._stalled_for = self._stalled(left_over)
         if left_over:
             self._after_main(left_over, stalled, warn_after)
         if recovered := self._alarm.recovered(stalled):
@@ -210,7 +223,7 @@ class _Watchdog:
             return 0.0
         # Once the main thread is done, a thread that only sleeps and wakes is what keeps the job alive.
         leaders = [] if left_over else stacks.awaited(threading.main_thread())
-        stalled = self._detector.look(leaders=_ids(leaders), ignored=threads.side_work_ids)
+        stalled = self._detector.look(leaders=_ids(leaders), ignored=_idle_threads)
         return min(stalled, now - max(self._since, self._finished_at or 0.0))
 
     def _after_main(self, left_over: list[threading.Thread], stalled: float, warn_after: float) -> None:
@@ -228,16 +241,26 @@ def _ids(threads: Iterable[threading.Thread]) -> set[int]:
     return {os.getpid() if each is threading.main_thread() else each.native_id or 0 for each in threads}
 
 
+def _idle_threads() -> set[int]:
+    """Ours, and those of a loader that only poll."""
+    polling = _ids(thread for thread in threading.enumerate() if stacks.polls(stacks.places(thread)))
+    of_workers = getattr(sys.modules.get("mlshim._watch.workers"), "idle_threads", set)  # It may be half imported.
+    return threads.side_work_ids() | polling | of_workers()
+
+
 def _named(threads: list[threading.Thread]) -> str:
     return f"thread {', '.join(repr(thread.name) for thread in threads)}"
 
 
 def _describe(stalled: float, left_over: list[threading.Thread]) -> Report:
+    from mlshim._reports import ranks, tracebacks
     from mlshim._reports.report import Report
 
+    stack = stacks.places(threading.main_thread())
     lasted = hangs.duration(stalled)
     report = Report("hang", f"No progress for {lasted}", stacks=stacks.every_thread())
     report.children = proc.describe_descendants(os.getpid())
+    report.where = tracebacks.user_line(stack)
     if left_over:
         report.cause = f"the main thread has finished, but {_named(left_over)} keeps the job alive"
         report.fix = "Stop and join it before the end of the trainer, or start it with daemon=True."
@@ -247,13 +270,17 @@ def _describe(stalled: float, left_over: list[threading.Thread]) -> Report:
             "Look for an input that never comes: queue runners that were not started "
             "(`tf.compat.v1.train.start_queue_runners`), an empty queue, a blocked generator, or a worker that is down."
         )
+    elif identity.ranks()[2] > 1 and stacks.in_collective(stack):
+        ranks.mark_waiting(report)
     else:
-        where = stacks.innermost_own(threading.main_thread())
+        where = stacks.innermost_of(stack)
         if _last_beat is not None:
             report.cause = f"mlshim.heartbeat() has not been called, and the main thread is {where}"
         else:
             report.cause = f"the main thread is blocked {where}"
         report.fix = "The stacks show what it is waiting for. If this wait is expected, raise MLSHIM_HANG_WARN."
+    if workers := sys.modules.get("mlshim._watch.workers"):
+        workers.explain_hang(report, awaited=stacks.waits_for_workers(stack))
     return report
 
 

@@ -74,7 +74,7 @@ def test_a_cause_inside_the_message_comes_first(explain):
         'File "/root/.local/trainer/task.py", line 3, in <module> import cPickle ModuleNotFoundError: '
         "No module named 'cPickle'"
     )
-    assert text.startswith("Likely cause: cPickle is a Python 2 module name") and "workerpool0-0" in text
+    assert text.startswith("workerpool0-0 failed first: cPickle is a Python 2 module name")
 
 
 def test_a_real_jobs_first_failure_is_on_top_with_the_log_that_was_refused(start, local_cloud, explain):

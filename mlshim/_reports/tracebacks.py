@@ -1,0 +1,84 @@
+"""Finds in an error what its reader wants first: the error inside any wrappers, and the user's own line."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+from collections.abc import Sequence
+
+import mlshim
+from mlshim._core.text import printable
+
+Place = tuple[str, int, str]  # File, line, function.
+
+_OURS = os.path.dirname(mlshim.__file__) + os.sep
+_NOT_A_PROGRAM = re.compile(r"^<(?:frozen|string)|/lib(?:64)?/python3[\d.]{0,6}t?/(?!(?:site|dist)-packages/)")
+_PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/]{1,200})")
+# Their command is the first frame, and so would pass for a trainer that has been installed.
+_RUNNERS = ("torch", "accelerate", "deepspeed", "papermill", "ipykernel", "joblib", "ray", "absl", "mlshim")
+_FRAME = re.compile(
+    r'^[ \t]{0,40}(?:File "(?P<file>[^"\n]{1,500})", line (?P<line>\d{1,9})(?:, in (?P<function>\S{1,200}))?|'
+    r"(?P<cell>Cell In ?\[\d{1,9}\]), line (?P<cell_line>\d{1,9}))",
+    re.MULTILINE,
+)
+_EXCEPTION = re.compile(r"(?:\w{1,60}\.){0,9}(_?[A-Z]\w{0,80})(?:: (.*)|:?$)")
+# Lines that only announce an error, or say where it was.
+_PREAMBLE = re.compile(
+    r"\W*$|Graph execution error:$|in user code:$|Detected at node |Node: '|<stack traces unavailable>|"
+    r"Exception encountered (?:when calling|at) |Error in call to target |Caught \w+ in |"
+    r"-- Process \d+ terminated with|"
+    r"\d+ root error\(s\) found|Error (?:instantiating|executing job)|.{0,100}Traceback \(most recent call last\)"
+)
+_GRAPH_NODE = re.compile(r"\{\{function_node [^}]{0,500}\}\} (?:(\w{1,80}(?:Error|Exception)): )?")
+_MOST_LINES = 2000
+
+
+def places(text: str) -> list[Place]:
+    """The frames in printed tracebacks, in their order."""
+    return [
+        (found["file"] or found["cell"], int(found["line"] or found["cell_line"]), found["function"] or "")
+        for found in _FRAME.finditer(text)
+    ]
+
+
+def user_line(stack: Sequence[Place], *, with_source: bool = True) -> str | None:
+    """The innermost line that is no library's. The service installs a trainer too, so the outermost package counts."""
+    code = [place for place in stack if not (_NOT_A_PROGRAM.search(place[0]) or place[0].startswith(_OURS))]
+    packages = [found[1] if (found := _PACKAGE.search(file)) else None for file, _, _ in code]
+    for (file, line, function), package in zip(reversed(code), reversed(packages), strict=True):
+        is_a_command = os.path.dirname(file).endswith("/bin") and not file.endswith(".py")
+        is_own = package is None or (package == packages[0] and package not in _RUNNERS)
+        if is_own and not is_a_command and "__autograph_generated" not in file:
+            source = linecache.getline(file, line).strip() if with_source else ""
+            where = f"{os.path.basename(file)}:{line}"
+            return where + (f", in {function}" if function else "") + (f": {source}" if function and source else "")
+    return None
+
+
+def headline(name: str, message: str) -> str:
+    """An exception in one line. Libraries wrap an error in a page of context, or in another traceback."""
+    lines = printable(message).strip().splitlines()[:_MOST_LINES]
+    if lines and (node := _GRAPH_NODE.match(lines[0])):
+        name, lines[0] = node[1] or name, lines[0][node.end() :]
+    if not lines or not _PREAMBLE.match(lines[0]):
+        return f"{name}: {lines[0]}" if lines else name
+    said: list[str] = []
+    inner, frame_depth = None, None
+    for position, line in enumerate(lines):
+        depth, text = len(line) - len(line.lstrip()), line.strip()
+        if _FRAME.match(line):
+            frame_depth = depth
+        elif frame_depth is not None and (not text or depth > frame_depth or text.startswith("--")):
+            continue  # A frame's source.
+        else:
+            if frame_depth is not None and (found := _EXCEPTION.match(text)) and not _PREAMBLE.match(text):
+                inner = found[1], "\n".join([found[2] or "", *lines[position + 1 :]])
+            elif not _PREAMBLE.match(text):
+                said.append(text)
+            frame_depth = None
+    if inner is not None:
+        return headline(*inner) if inner[1][:1] != "\n" else inner[0]
+    if said and (found := re.fullmatch(r"(\w{1,80}(?:Error|Exception))\((['\"]?)(.*)\2\)", said[0])):  # Hydra's repr.
+        return f"{found[1]}: {found[3]}"
+    return f"{name}: {said[0] if said else lines[0]}"
