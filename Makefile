@@ -21,7 +21,7 @@ test: .venv/.dev
 	$(BIN)/python $(COMPILE)
 	$(BIN)/python $(PYTEST) -m 'not slow'
 
-test-slow: .venv/.dev .venv-google/.ready
+test-slow: .venv/.libraries .venv-google/.ready
 	$(BIN)/python $(COMPILE)
 	$(BIN)/python $(PYTEST) -m slow
 
@@ -52,6 +52,10 @@ benchmarks: .venv/.benchmarks
 
 .venv/.dev: .venv/.base requirements/dev.txt requirements/test.txt
 	$(BIN)/python $(PIP) -e '.[tensorflow,testing]' -r requirements/dev.txt
+	touch $@
+
+.venv/.libraries: .venv/.dev requirements/libraries.txt
+	$(BIN)/python $(PIP) -r requirements/libraries.txt
 	touch $@
 
 .venv/.benchmarks: .venv/.dev requirements/benchmarks.txt

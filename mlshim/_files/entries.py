@@ -11,9 +11,10 @@ import stat as _stat
 from collections.abc import Iterable
 from typing import Any
 
+from mlshim._core import identity
 from mlshim._core.lexical import like
 from mlshim._core.urls import AnyPath, Url
-from mlshim._mirror import freshness, view
+from mlshim._mirror import freshness, view, write_area
 from mlshim._mirror.locating import locate
 from mlshim._storage import folders
 from mlshim._storage.store import PAGE, Entry, Store
@@ -41,9 +42,13 @@ def is_folder(store: Store, url: Url) -> bool:
     if any(each.url != url.as_file() for each in view.drafts_within(url)):
         return True
     try:
-        return folders.is_folder(store, url)
+        found = folders.is_folder(store, url)
     except FileNotFoundError:
         return False
+    # A second attempt finds the output folders that the first had to make.
+    if found and write_area.path() and (own := identity.own_dir()) and str(url).startswith(own.rpartition("/")[0]):
+        write_area.make_folder(url)
+    return found
 
 
 def exists(store: Store, url: Url) -> bool:

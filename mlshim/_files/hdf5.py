@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import weakref
 from collections.abc import Callable
@@ -10,11 +11,15 @@ from typing import Any
 import h5py
 from h5py._objects import phil
 
+from mlshim._core.urls import Url
+from mlshim._files import borrowing
 from mlshim._files.native import NativeHold
 from mlshim._files.opening import local_copy
 from mlshim._mirror import endings
+from mlshim._mirror.locating import locate
 
 _MODES: dict[str, Any] = {"r+": "r+", "w": "w", "w-": "x", "x": "x", "a": "c"}
+_origins: dict[str, Url] = {}
 _USERS = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
 
 
@@ -51,6 +56,7 @@ def start(original: Callable[..., None], self: Any, name: Any, mode: str = "r", 
         copy = local_copy(name)
         original(self, copy.path, mode, *args, **options)
         copy.keep_for(self.id)
+        _remember(copy.path, name)
         return
     driver = args[0] if args else options.get("driver")
     if driver in ("family", "split"):
@@ -62,6 +68,42 @@ def start(original: Callable[..., None], self: Any, name: Any, mode: str = "r", 
         is_new = not held.draft.size() and not held.has_users()
         original(self, held.path, "w" if is_new else mode, *args, **options)
         held.opened_as = weakref.ref(self)
+        _remember(held.path, name)
+
+
+def _remember(local: str, name: Any) -> None:
+    if len(_origins) > 1000:
+        for gone in [each for each in list(_origins) if not os.path.exists(each)]:
+            _origins.pop(gone, None)
+    _origins[local] = locate(name)[1]
+
+
+def look_up(original: Callable[[Any, Any], Any], self: Any, name: Any) -> Any:
+    """Fetch the files that external links and virtual datasets lead to. A source that HDF5 misses reads as zeros."""
+    try:
+        found = original(self, name)
+    except KeyError:
+        if isinstance(name, str) and self.file.filename in _origins:
+            parts = name.split("/")
+            for path in filter(None, ("/".join(parts[: depth + 1]) for depth in range(len(parts)))):
+                link = self.get(path, getlink=True)
+                if isinstance(link, h5py.ExternalLink) and _bring(self.file.filename, link.filename):
+                    return original(self, name)
+        raise
+    if isinstance(found, h5py.Dataset) and found.is_virtual and found.file.filename in _origins:
+        for source in {each.file_name for each in found.virtual_sources()} - {"."}:
+            _bring(found.file.filename, source)
+    return found
+
+
+def _bring(local: str, name: str) -> bool:
+    return borrowing.add(local, _origins[local], name)
+
+
+def name_source(original: Callable[..., None], self: Any, *args: Any, **options: Any) -> None:
+    """A virtual dataset must name the object, and not its local copy."""
+    original(self, *args, **options)
+    self.path = str(_origins.get(self.path, self.path)) if isinstance(self.path, str) else self.path
 
 
 def _held(file: Any) -> _HeldFile | None:

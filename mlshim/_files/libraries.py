@@ -1,4 +1,4 @@
-"""Library calls that need no more than a staged file, or another spelling of the path."""
+"""Library calls that need another spelling of the path, or a little care of their own."""
 
 from __future__ import annotations
 
@@ -7,47 +7,11 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from mlshim._core import lexical
 from mlshim._core.urls import AnyPath
-from mlshim._files import os_calls
-from mlshim._files.opening import local_copy
-from mlshim._files.staging import staged
-from mlshim._storage import errors
-
-Call = Callable[..., Any]
-"""The library's function with its other arguments filled in. It takes the path to use."""
-
-
-def read_staged(call: Call, path: AnyPath) -> Any:
-    copy = local_copy(path)
-    return call(copy.path)
-
-
-def write_staged(call: Call, path: AnyPath) -> Any:
-    """If the call fails half way, the old object stays."""
-    with staged(path, "w") as local:
-        return call(local)
-
-
-def update_staged(call: Call, path: AnyPath) -> Any:
-    with staged(path, "a") as local:
-        return call(local)
-
-
-def read_if_there(call: Call, path: AnyPath) -> Any:
-    """For OpenCV, which answers a missing file with None or False. A refusal still raises."""
-    try:
-        return read_staged(call, path)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return call(os.path.join(os.devnull, os.path.basename(os.fsdecode(path))))
-
-
-def refuse(call: Call, path: AnyPath) -> NoReturn:
-    why = "This class writes from native code, with no sign of when it is done"
-    fix = "give it the path from `with mlshim.staged(path, 'w') as local`, and release it inside the block"
-    raise errors.error(errno.ENOTSUP, f"{why}: {fix}", os.fsdecode(path))
+from mlshim._files import descriptors, os_calls, uses
 
 
 def np_open_text(
@@ -60,7 +24,7 @@ def np_open_text(
     return opener(path, mode=mode, encoding=encoding, newline=newline)
 
 
-def as_plain_path(call: Call, path: AnyPath) -> Any:
+def as_plain_path(call: uses.Call, path: AnyPath) -> Any:
     """With one slash, pandas sees no URL and calls `open`. gcsfs would answer mode "a" by replacing the object."""
     return call(lexical.PREFIX + lexical.spelled_out(os.fsdecode(path)).removeprefix("gs://"))
 
@@ -120,11 +84,20 @@ def keras_makedirs(path: AnyPath) -> None:
 def save_h5_model(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **options: Any) -> Any:
     """Keras closes the file in a `finally` clause, which would put half a model over a whole one."""
     overwrite = args[0] if args else options.get("overwrite", True)
-    stage = write_staged if overwrite or not os_calls.exists(filepath) else update_staged
+    stage = uses.write if overwrite or not os_calls.exists(filepath) else uses.update
     return stage(lambda local: original(model, local, *args, **options), filepath)
 
 
 def save_image(original: Callable[..., Any], image: Any, fp: Any, *args: Any, **options: Any) -> Any:
     """So does Pillow."""
-    stage = update_staged if options.get("append") else write_staged
+    stage = uses.update if options.get("append") else uses.write
     return stage(lambda local: original(image, local, *args, **options), fp)
+
+
+def optuna_lock(*args: Any, **options: Any) -> Any:
+    """In place of its journal's usual lock, which is a link."""
+    return sys.modules["optuna.storages.journal._file"].JournalFileOpenLock(*args, **options)
+
+
+def file_io(file: AnyPath, mode: str = "r", closefd: bool = True, opener: Any = None) -> Any:
+    return descriptors.open_path(file, mode.replace("b", "") + "b", 0, closefd=closefd, opener=opener)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,6 @@ from mlshim._files.opening import local_copy
 from mlshim._mirror.cache import Loan
 
 _WRITING: dict[str, Any] = {"r+": "r+", "readwrite": "r+", "w+": "w", "write": "w"}
-
-# Its arrays may be anywhere in what it returns, and its workers open them again by their path.
-_mapped_by_joblib: deque[Loan] = deque(maxlen=256)
 
 
 class _HeldMap(NativeHold):
@@ -70,5 +66,5 @@ def joblib_load(
         )
     copy = local_copy(filename) if mmap_mode else None
     if copy:
-        _mapped_by_joblib.append(copy)
+        copy.keep_for(None)  # Its arrays may be anywhere in what it returns, and its workers open them by path.
     return original(copy.path if copy else filename, mmap_mode, *args, **options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _io
-import codecs
 import contextlib
 import io
 import os
@@ -62,7 +61,7 @@ def open_object(
     kind = next(letter for letter in "wxar" if letter in mode)
     made = view.open_draft(store, url, kind + "+" * (kind in "ar" and "+" in mode), text="b" not in mode)
     made.by_name = by_name
-    if made.is_guess and codecs.lookup(text_options.get("encoding") or "ascii").encode("")[0]:
+    if made.is_guess and (encoding := text_options.get("encoding")) not in (None, "locale") and "".encode(encoding):
         view.confirm_length(made)  # Whether it writes a byte-order mark depends on that.
     return stack_writer(FileHold(made, flush_owes=flush_owes(mode)), name, mode, buffering, text_options)
 

@@ -17,7 +17,7 @@ from mlshim._core import lexical
 from mlshim._core.lexical import like
 from mlshim._core.urls import AnyPath, Url
 from mlshim._files import descriptors, entries, moves
-from mlshim._mirror import draft, freshness, view
+from mlshim._mirror import draft, freshness, view, write_area
 from mlshim._mirror.locating import locate
 from mlshim._storage import errors, folders, transfers
 from mlshim._storage.store import Store
@@ -109,6 +109,7 @@ def mkdir(path: AnyPath, mode: int = 0o777, *, dir_fd: int | None = None) -> Non
 def makedirs(name: AnyPath, mode: int = 0o777, exist_ok: bool = False) -> None:
     store, url = locate(name)
     if folders.is_folder(store, url):
+        write_area.make_folder(url)
         if not exist_ok:
             raise errors.exists(url)
     elif view.drafts_of(url.as_file()) or folders.file_entry(store, url.as_file()):
@@ -116,6 +117,7 @@ def makedirs(name: AnyPath, mode: int = 0o777, exist_ok: bool = False) -> None:
     else:
         folders.require_no_file_above(store, url.as_file())
         transfers.make_marker(url.as_folder(), store)
+        write_area.make_folder(url)
 
 
 def rmdir(path: AnyPath, *, dir_fd: int | None = None) -> None:

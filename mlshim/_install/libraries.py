@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from mlshim._core.lexical import is_gs
-from mlshim._install.routes import Factory, Function, either, load, once_loaded, route, substitute, wrap
+from mlshim._install.routes import Factory, Function, either, load, once_loaded, route, substitute, unless, wrap
 from mlshim._install.table import Patch, Row
 
 # NumPy. `tofile` and `fromfile` follow from `open`.
@@ -18,80 +18,22 @@ _NUMPY_ROWS = (
         Patch("numpy", name, route(f"_files.arrays.{name}", "file"), sweep=True)
         for name in ("load", "save", "savez", "savez_compressed")
     ),
-    # It would empty the old object before it had formatted a line.
-    Patch("numpy", "savetxt", substitute("_files.libraries.write_staged", "fname"), sweep=True),
     Patch("numpy.lib._datasource", "open", route("_files.libraries.np_open_text")),
     Patch("numpy", "memmap.__new__", wrap("_files.maps.create", "filename", 1)),
     Patch("numpy", "memmap.flush", once_loaded("_files.maps.flush")),
 )
 
 
-_STORAGE_OPTIONS_POSITION = 4
-
-
-def _locate(original: Function) -> Function:
-    routed = substitute("_files.libraries.as_plain_path", "filepath_or_buffer")(original)
-
-    def locate(*args: Any, **options: Any) -> Any:
-        own_client = options.get("storage_options") or any(args[_STORAGE_OPTIONS_POSITION:])
-        return (original if own_client else routed)(*args, **options)
-
-    return locate
-
-
-# pandas goes to `open`, with or without gcsfs. Parquet, and calls with `storage_options`, keep their own client.
+# pandas goes to `open`, with or without gcsfs.
+_as_plain_path = unless("storage_options", 4, substitute("_files.libraries.as_plain_path", "filepath_or_buffer"))
 _PANDAS_ROWS = (
-    Patch("pandas.io.common", "_get_filepath_or_buffer", _locate),
+    Patch("pandas.io.common", "_get_filepath_or_buffer", _as_plain_path),
     Patch("pandas.io.common", "check_parent_directory", route("_files.libraries.needs_no_folder")),
 )
 
 
 # Pillow's saving. `Image.open` follows from `open`.
 _PILLOW_ROWS = (Patch("PIL.Image", "Image.save", wrap("_files.libraries.save_image", "fp", 1)),)
-
-
-_cv_read = substitute("_files.libraries.read_if_there", "filename")
-_cv_write = substitute("_files.libraries.write_staged", "filename")
-_cv_refuse = substitute("_files.libraries.refuse", "filename")
-
-
-def _constructor(factory: Factory) -> Factory:
-    """A native class's `__init__` cannot be replaced, so a subclass stands in, and makes instances of the original."""
-
-    def stand_in(original: Any) -> Any:
-        routed = factory(original)
-
-        class StandIn(type):
-            def __call__(cls, *args: Any, **options: Any) -> Any:
-                return routed(*args, **options) if cls is made else super().__call__(*args, **options)
-
-            def __instancecheck__(cls, instance: object) -> bool:
-                return isinstance(instance, original) if cls is made else super().__instancecheck__(instance)
-
-        made = StandIn(original.__name__, (original,), {"__module__": "cv2", "__doc__": original.__doc__})
-        return made
-
-    return stand_in
-
-
-def _file_storage(original: Any) -> Any:
-    reading, writing = _cv_read(original), _cv_refuse(original)
-
-    def make(*args: Any, **options: Any) -> Any:
-        flags = args[1] if len(args) > 1 else options.get("flags", 0)
-        return (writing if isinstance(flags, int) and flags & 3 else reading)(*args, **options)  # WRITE or APPEND.
-
-    return make
-
-
-# OpenCV, which answers a path that it cannot open with None or False and no error.
-_OPENCV_ROWS = (
-    *(Patch("cv2", name, _cv_read, sweep=True) for name in ("imread", "imreadmulti", "imcount", "haveImageReader")),
-    *(Patch("cv2", name, _cv_write, sweep=True) for name in ("imwrite", "imwritemulti")),
-    Patch("cv2", "VideoCapture", _constructor(_cv_read)),
-    Patch("cv2", "VideoWriter", _constructor(_cv_refuse)),
-    Patch("cv2", "FileStorage", _constructor(_file_storage)),
-)
 
 
 _JOBLIB_BACKEND = "joblib._store_backends"
@@ -107,6 +49,8 @@ _JOBLIB_ROWS = (
 
 _H5PY_ROWS = (
     Patch("h5py", "File.__init__", wrap("_files.hdf5.start", "name", 1)),
+    Patch("h5py", "Group.__getitem__", once_loaded("_files.hdf5.look_up")),
+    Patch("h5py", "VirtualSource.__init__", once_loaded("_files.hdf5.name_source"), optional=True),
     Patch("h5py", "File.flush", once_loaded("_files.hdf5.flush")),
     Patch("h5py", "File.close", once_loaded("_files.hdf5.close")),
     Patch("h5py", "File.__exit__", once_loaded("_files.hdf5.leave")),
@@ -216,25 +160,12 @@ def _marking_epochs(original: Function) -> Function:
     return __iter__
 
 
-_torch_read = substitute("_files.libraries.read_staged", "f")
-_torch_write = substitute("_files.libraries.write_staged", "f", 1)
-
-# PyTorch's saving and loading, whose native halves open paths themselves.
-_TORCH_ROWS = (
-    Patch("torch.serialization", "save", _torch_write, sweep=True),
-    Patch("torch.serialization", "load", _torch_read, sweep=True),
-    Patch("torch.utils.data.dataloader", "DataLoader.__iter__", _marking_epochs),
-    Patch("torch.jit._serialization", "save", _torch_write, sweep=True),
-    Patch("torch.jit._serialization", "load", _torch_read, sweep=True),
-    Patch("torch.jit._script", "ScriptModule.save", _torch_write),
-    Patch("torch.jit._script", "RecursiveScriptModule.save", _torch_write),
-)
+_TORCH_ROWS = (Patch("torch.utils.data.dataloader", "DataLoader.__iter__", _marking_epochs),)
 
 FILES: tuple[Row, ...] = (
     *_NUMPY_ROWS,
     *_PANDAS_ROWS,
     *_PILLOW_ROWS,
-    *_OPENCV_ROWS,
     *_JOBLIB_ROWS,
     *_H5PY_ROWS,
     *_KERAS_ROWS,

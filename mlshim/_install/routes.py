@@ -5,8 +5,10 @@ A target is written "module.function" within mlshim, and is imported when the fi
 
 from __future__ import annotations
 
+import abc
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,8 @@ from mlshim._core.lexical import PREFIX, is_gs
 
 Function = Callable[..., Any]
 Factory = Callable[[Function], Function]
+
+_BASE_TYPE = 1 << 10  # Py_TPFLAGS_BASETYPE
 
 
 @functools.cache
@@ -52,14 +56,73 @@ def substitute(target: str, name: str = "path", position: int = 0) -> Factory:
 
     def factory(original: Function) -> Function:
         def remote(*args: Any, **options: Any) -> Any:
-            if len(args) > position:
-                before, path, after = args[:position], args[position], args[position + 1 :]
-                return load(target)(lambda other: original(*before, other, *after, **options), path)
-            return load(target)(lambda other: original(*args, **{**options, name: other}), options[name])
+            def call(other: Any) -> Any:
+                if len(args) > position:
+                    return original(*args[:position], other, *args[position + 1 :], **options)
+                return original(*args, **{**options, name: other})
+
+            vars(call)["owner"] = args[0] if args else None
+            return load(target)(call, args[position] if len(args) > position else options[name])
 
         return _routed(original, remote, name, position)
 
     return factory
+
+
+def by_argument(name: str, position: int, choose: Callable[[Any], Factory | None]) -> Factory:
+    """For a function whose use of its path depends on another argument. `choose` gives None to leave the call alone."""
+
+    def factory(original: Function) -> Function:
+        def call(*args: Any, **options: Any) -> Any:
+            chosen = choose(args[position] if len(args) > position else options.get(name))
+            return (chosen(original) if chosen else original)(*args, **options)
+
+        return call
+
+    return factory
+
+
+def unless(name: str, position: int, routed: Factory) -> Factory:
+    """A caller who gives this argument has asked for the library's own client."""
+    return by_argument(name, position, lambda value: None if value else routed)
+
+
+def constructor(factory: Factory) -> Factory:
+    """For a native class, whose `__init__` cannot be replaced. What stands in for it passes for it in type checks."""
+
+    def stand_in(original: Any) -> Any:
+        routed = factory(original)
+
+        class StandIn(abc.ABCMeta):
+            def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any], **options: Any) -> Any:
+                if not any(isinstance(base, StandIn) for base in bases):
+                    return super().__new__(cls, name, bases, body)
+                bases = tuple(original if isinstance(base, StandIn) else base for base in bases)
+                return types.prepare_class(name, bases)[0](name, bases, body, **options)
+
+            def __call__(cls, *args: Any, **options: Any) -> Any:
+                return routed(*args, **options)
+
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, original)
+
+            def __subclasscheck__(cls, subclass: type) -> bool:
+                return subclass is cls or issubclass(subclass, original)
+
+            def __eq__(cls, other: object) -> bool:
+                return other is cls or other is original
+
+            def __hash__(cls) -> int:
+                return hash(original)
+
+            def __getattr__(cls, name: str) -> Any:
+                return getattr(original, name)
+
+        may_be_derived = original.__flags__ & _BASE_TYPE
+        body = {"__module__": original.__module__, "__doc__": original.__doc__}
+        return StandIn(original.__name__, (original,) if may_be_derived else (), body)
+
+    return stand_in
 
 
 def either(make: Callable[[str, str, int], Factory], target: str) -> Factory:

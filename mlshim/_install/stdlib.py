@@ -11,9 +11,9 @@ from typing import Any
 
 from mlshim._core import lexical
 from mlshim._core.lexical import DESCRIPTORS, PREFIX, from_last_url, is_gs, spelled_out
+from mlshim._install import outside
 from mlshim._install.routes import Factory, Function, either, load, once_loaded, route, wrap
 from mlshim._install.table import Patch, Row, Step
-from mlshim._mirror import rescue
 
 _CAPABILITIES = ("supports_dir_fd", "supports_fd", "supports_follow_symlinks", "supports_effective_ids")
 
@@ -39,14 +39,8 @@ def _close(original: Function) -> Function:
     return close
 
 
-def _chdir(original: Function) -> Function:
-    routed = route("_files.os_calls.chdir")(original)
-
-    def chdir(path: Any) -> None:
-        routed(path)
-        rescue.note_directory()
-
-    return chdir
+def _around(local: Factory, routed: Factory) -> Factory:
+    return lambda original: routed(local(original))
 
 
 def _join(original: Function) -> Function:
@@ -101,7 +95,7 @@ _NORMPATH_IS_NATIVE = getattr(os.path.normpath, "__module__", "") == "posix"  # 
 _OS: dict[str, Factory] = {
     "open": route("_files.descriptors.os_open"),
     "close": _close,
-    "chdir": _chdir,
+    **{name: _around(local, route(f"_files.os_calls.{name}")) for name, local in outside.WRAPPERS.items()},
     "lstat": route("_files.os_calls.stat"),
     "unlink": route("_files.os_calls.remove"),
     "makedirs": route("_files.os_calls.makedirs", "name"),
@@ -112,7 +106,7 @@ _OS: dict[str, Factory] = {
     **{name: route("_files.os_calls.special_file") for name in ("mkfifo", "mknod")},
     **{
         name: route(f"_files.os_calls.{name}")
-        for name in "stat access listdir scandir mkdir rmdir remove truncate utime listxattr statvfs readlink".split()
+        for name in "stat access mkdir rmdir remove truncate utime listxattr statvfs readlink".split()
     },
 }
 
@@ -137,7 +131,6 @@ _OS_ROWS: tuple[Row, ...] = (
     *([Patch("posix", "_path_normpath", _normpath)] if _NORMPATH_IS_NATIVE else []),
     Patch("glob", "iglob", _iglob, sweep=True),
     *(Patch("fcntl", name, once_loaded("_files.locking.lock")) for name in ("flock", "lockf")),
-    Step("builtins", lambda _: rescue.start()),
 )
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mlshim._core import import_hooks, notices
@@ -101,6 +101,8 @@ class Table:
             if row.optional:
                 return None
             raise AttributeError("it has no such name") from None
+        if isinstance(found, ClassMethodDescriptorType):  # A native class's, which no subclass will use.
+            found = staticmethod(getattr(owner, name))
         wrapped = isinstance(owner, type) and isinstance(found, staticmethod | classmethod)
         original = found.__func__ if wrapped else found
         ours = [made for made in self._made if made.factory is row.factory]

@@ -9,6 +9,7 @@ import shutil
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import IO, TypeVar
 
@@ -193,10 +194,16 @@ class Loan:
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def keep_for(self, user: object) -> None:
-        weakref.finalize(user, id, self)
+    def keep_for(self, user: object) -> Loan:
+        """Or for a while, if there is no telling when that goes."""
+        try:
+            weakref.finalize(user, id, self)
+        except TypeError:
+            _recent.append(self)
+        return self
 
 
+_recent: deque[Loan] = deque(maxlen=1024)
 _last_oversized: Loan | None = None  # A loop may map one file for each batch, however small the cache is.
 
 
@@ -219,6 +226,15 @@ def lend(store: Store, url: Url) -> Loan:
     else:
         open(loan.path, "xb").close()
         fill(found, loan.path)
+    return loan
+
+
+def lend_folder(url: Url) -> Loan:
+    """An empty one, for the caller to fill."""
+    os.mkdir(folder := area.current().temporary())
+    loan = Loan(os.path.join(folder, area.file_name(url)))
+    weakref.finalize(loan, _take_back, os.getpid(), folder, None).atexit = False
+    os.mkdir(loan.path)
     return loan
 
 

@@ -127,7 +127,7 @@ class Hold:
         return sharing.is_open_for_writing(self.draft.path, search=self.lent or self._forks != _forks)
 
     def _is_outlived(self) -> bool:
-        return self._is_open_elsewhere() and bool(sharing.writers(self.draft.path) - {os.getpid()})
+        return self._is_open_elsewhere() and bool(sharing.writers(self.draft.path) - {str(os.getpid())})
 
     def closed(self, *, failed: bool = False) -> None:
         """The program has closed the handle, so a failure is its to hear of."""
@@ -140,6 +140,10 @@ class Hold:
         """The handle has gone without being closed, by the doing of the code in `frame`."""
         self._let_go_at = time.monotonic() + _FIRST_SECONDS
         endings.judge_drop(frame, lambda event: self.let_go(event, "the code that was writing it raised an exception"))
+
+    def hand_over(self) -> None:
+        """Native code has the draft open, and will give no sign when it closes it."""
+        self.lent, self._let_go_at = True, time.monotonic()
 
     def let_go(self, event: Event, why: str = "") -> None:
         """Where nobody is there to catch an error."""
@@ -231,11 +235,11 @@ def mine(wanted: Callable[[Hold], bool] = lambda _: True) -> list[Hold]:
     return [hold for hold in list(_holds) if wanted(hold)]
 
 
-def collect() -> None:
+def collect(*, heard: bool = False) -> None:
     """Store now the drafts whose last user has gone without a sign, as a child does when it exits."""
     for hold in mine(lambda hold: hold._let_go_at is not None and hold.lent):
         if not hold._is_open_elsewhere():
-            hold.let_go(Event.DROP)
+            hold.closed() if heard else hold.let_go(Event.DROP)
 
 
 def _start_clock() -> None:

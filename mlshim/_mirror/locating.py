@@ -9,7 +9,7 @@ import time
 
 from mlshim._core import lexical
 from mlshim._core.urls import AnyPath, Url, parse
-from mlshim._mirror import freshness, writeback
+from mlshim._mirror import discovered, freshness, writeback
 from mlshim._storage import folders, renames
 from mlshim._storage.store import Store
 
@@ -28,6 +28,7 @@ def locate(path: AnyPath, *, by_name: bool = False) -> tuple[Store, Url]:
     odd = _ODD_PART.search(text, len("gs://")) if lexical.is_gs(text) and "\0" not in text else None
     url = parse(lexical.tidy(text) if odd else text)
     renames.finish_interrupted()
+    discovered.collect_under(url)
     store = writeback.store_for(url, by_name=by_name)
     if odd:
         with contextlib.suppress(OSError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mlshim._mirror import area, draft, holds  # noqa: F401 (`holds` takes part in leaving)
+from mlshim._mirror import area, draft, holds, sweeps  # noqa: F401 (`holds` takes part in leaving)
 from mlshim._mirror.rescue import rescue_for_the_dead
 
 
@@ -13,4 +13,5 @@ def recover(scratch: str, *, exited_well: bool = False) -> None:
     for each in draft.every(place):
         each.finish_for_the_dead(exited_well=exited_well)
     rescue_for_the_dead(scratch)
+    sweeps.sweep(ended_well=exited_well, even_if_open=True)
     place.leave()

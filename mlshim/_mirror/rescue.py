@@ -1,4 +1,4 @@
-"""Uploading what native code or a subprocess left in a local folder named `gs:`, having taken a URL for a path.
+"""Uploading what native code or a subprocess left in a real folder named `gs:`, where there is no `write_area`.
 
 `install()` loads this module, so storage itself is imported only once there is something to upload.
 """
@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import os
 import stat
@@ -74,7 +73,7 @@ def note_directory() -> None:
 
 def _survey(folder: str) -> _Stamps:
     stamps: _Stamps = {}
-    for top, _, names in os.walk(folder):
+    for top, _, names in () if os.path.islink(folder) else os.walk(folder):
         for name in names:
             try:
                 details = os.lstat(os.path.join(top, name))
@@ -127,40 +126,12 @@ def _upload_new(folder: str, before: _Stamps) -> None:
 
 
 def _upload(path: str, address: str) -> str | None:
-    """Returns where the file is now. Its writer could not read the bucket, so it has no claim to replace anything."""
-    from mlshim._core import identity
-
-    beside = f"{address}.found-{identity.current().name}"
-    try:
-        if _store_if_absent(path, address):
-            return address
-        if _store_if_absent(path, beside):
-            notices.warn(
-                f"{address} was left as it was, since what wrote {path} could not have read it. That file is "
-                f"stored beside it as {beside}: rename it if it is the one that you want"
-            )
-            return beside
-        why = f"that object and {beside} both hold something else"
-    except OSError as exc:
-        why = exc.strerror or str(exc)
-    notices.warn(f"{path} was not uploaded to {address}: {why}")
-    return None
-
-
-def _store_if_absent(path: str, address: str) -> bool:
-    """Whether the object now holds the file's bytes."""
+    """Returns where the file is now."""
+    from mlshim._mirror import discovered
     from mlshim._mirror.locating import locate
-    from mlshim._storage import transfers
-    from mlshim._storage.store import ABSENT, Source
 
-    store, url = locate(address)
     try:
-        transfers.copy_file(path, url, over=ABSENT, keep_time=True)
+        return str(discovered.store(path, locate(address)[1])[0])
     except OSError as exc:
-        if exc.errno != errno.ESTALE:
-            raise
-        with contextlib.suppress(PermissionError), open(path, "rb") as file:
-            entry, source = store.stat(url), Source(file.fileno())
-            return (entry.size, entry.crc) == (len(source), source.crc())
-        return False
-    return True
+        notices.warn(f"{path} was not uploaded to {address}: {exc.strerror or exc}")
+        return None

@@ -37,11 +37,11 @@ def is_open_for_writing(path: str, *, search: bool = False) -> bool:
     return False
 
 
-def writers(path: str) -> set[int]:
+def writers(path: str, among: str = "[0-9]*") -> set[str]:
     """The processes that have a descriptor for writing to it. This is the slow way."""
     real, found = os.path.realpath(path), set()
-    for link in glob.glob("/proc/[0-9]*/fd/*"):
+    for link in glob.glob(f"/proc/{among}/fd/*"):
         with contextlib.suppress(OSError):
             if os.readlink(link) == real and os.lstat(link).st_mode & 0o200:
-                found.add(int(link.split("/")[2]))
+                found.add(link.split("/")[2])
     return found

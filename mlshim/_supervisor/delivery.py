@@ -18,6 +18,7 @@ from typing import Any
 from mlshim._core import identity, notices, threads
 from mlshim._core.parent_link import ParentLink
 from mlshim._core.secrets import redact
+from mlshim._mirror import write_area
 from mlshim._reports import publish
 from mlshim._reports.report import Report, as_json, from_json
 from mlshim._supervisor import interpreter
@@ -60,10 +61,12 @@ class Delivery:
         """Deliver what is left, and remove the scratch folder unless it holds something that could not be."""
         shutil.rmtree(self._link.folder, ignore_errors=True)
         leftovers = os.path.isdir(self._scratch) and bool(os.listdir(self._scratch))
+        leftovers = leftovers or bool((written := write_area.path()) and write_area.unstored(written))
         if self._final or leftovers:
             self._send(report=self._final, scratch=self._scratch if leftovers else None, status=str(status))
         if self._last is not None:
             self._last.result()
+        write_area.leave()
         with contextlib.suppress(OSError):
             os.rmdir(self._scratch)
         if os.path.isdir(self._scratch):

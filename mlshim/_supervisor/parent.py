@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 
 from mlshim._core import lifecycle, parent_link, scratch, settings
+from mlshim._mirror import sweeps, write_area
 from mlshim._supervisor.interpreter import python_running
 from mlshim._supervisor.signals import Signals
 from mlshim._supervisor.tee import Tee
@@ -30,6 +31,8 @@ def supervise(command: Sequence[str]) -> int:
     folder = os.environ[scratch.SHARED] = tempfile.mkdtemp(prefix="mlshim-")
     link = parent_link.ParentLink(os.path.join(folder, parent_link.FOLDER), os.getpid())
     os.mkdir(link.folder)
+    if write_area.join():
+        sweeps.make_known_folders(list(command))
     settings.attempt()  # Fixed now, so that the trainer's files and ours share it.
     # Output that sits in a buffer is lost in a crash.
     env = {**os.environ, parent_link.VARIABLE: f"{os.getpid()}:{link.folder}", "PYTHONUNBUFFERED": "1"}

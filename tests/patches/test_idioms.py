@@ -47,7 +47,7 @@ def outcome_of(tmp_path_factory, request):
         work = tmp_path_factory.mktemp("idioms")
         with LocalCloud() as cloud:
             cloud.create_bucket("bucket")
-            env = {**os.environ, **cloud.env, "PYTHONPATH": str(Path(__file__).parents[1])}
+            env = {**os.environ, **cloud.env, "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
             command = [sys.executable, "-m", "support.idioms", work / "local", REMOTE, order, *names]
             done = subprocess.run(command, env=env, cwd=work, capture_output=True, text=True, timeout=280)
             assert done.returncode == 0, done.stderr

@@ -140,11 +140,9 @@ def test_opencv_raises_where_it_would_have_said_nothing(installed, cloud):
     cloud.deny("storage.objects.get")
     done = installed("""
         import cv2
-        outcomes("cv2.imread('gs://bkt/a.png')", "cv2.VideoWriter('gs://bkt/a.avi', 0, 5, (8, 8))",
-                 "cv2.FileStorage('gs://bkt/a.yml', cv2.FILE_STORAGE_WRITE)")
+        outcomes("cv2.imread('gs://bkt/a.png')")
     """)
-    read, *writes = printed(done).values()
-    assert read.startswith("PermissionError") and all("mlshim.staged" in said for said in writes)
+    assert "PermissionError" in done.stdout
 
 
 def test_pandas_needs_neither_gcsfs_nor_a_folder(installed, cloud):

@@ -1,0 +1,151 @@
+"""Subprocesses, and native writers that have no row."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support.dropin import printed
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GNU's tools")
+
+COMMANDS = """
+cp R/a R/b
+cp R/a R/d
+cp -r R/d R/e
+cp -r R/d/. R/f
+cp -n R/d/x R/b
+cp script.py R/up
+mv R/up R/d/moved
+cat R/a R/d/x
+cat R/missing
+sort -o R/sorted R/a
+sort --output=R/b R/b
+gzip -n R/sorted
+zcat R/sorted.gz
+gunzip -k R/sorted.gz
+tar czf R/t.tgz -C R/d x
+tar -xzf R/t.tgz -C R/out
+tar tf R/t.tgz
+dd if=R/a of=R/dd status=none
+tee -a R/a
+head -n 1 R/a
+"""
+
+
+def test_the_shells_file_tools_do_in_a_bucket_what_they_do_on_a_disk(installed, cloud, tmp_path):
+    done = installed(f"""
+        results = []
+        for root in ("disk", "gs://bkt/r"):
+            for folder in ("d", "out"):
+                os.makedirs(f"{{root}}/{{folder}}")
+            Path(root, "a").write_text("2\\n1\\n")
+            Path(root, "d/x").write_text("x")
+            lines = [line.replace("R/", f"{{root}}/").split() for line in {COMMANDS.strip().splitlines()}]
+            runs = [subprocess.run(line, input="tee", capture_output=True, text=True) for line in lines]
+            results.append([(run.returncode, run.stdout) for run in runs])
+        print(json.dumps(results))
+    """)
+    on_disk, in_bucket = printed(done)
+    assert in_bucket == on_disk and sum(status for status, _ in on_disk) == 1
+    disk = tmp_path / "disk"
+    expected = {str(path.relative_to(disk)): path.read_bytes() for path in disk.rglob("*") if path.is_file()}
+    stored = {url[len("gs://bkt/r/") :]: cloud.get(url) for url in cloud.list("gs://bkt") if not url.endswith("/")}
+    assert {**stored, "t.tgz": b""} == {**expected, "t.tgz": b""} and stored["t.tgz"]
+
+
+def test_other_programs_get_their_words_and_a_failed_tool_replaces_nothing(installed, cloud):
+    cloud.put("gs://bkt/t.tar", b"good")
+    done = installed("""
+        print(subprocess.check_output(["echo", "gs://bkt/a"], text=True))
+        assert subprocess.call(["tar", "cf", "gs://bkt/t.tar", "script.py", "missing"])
+    """)
+    assert done.stdout.strip() == "gs://bkt/a" and cloud.get("gs://bkt/t.tar") == b"good"
+
+
+NATIVE = """
+import ctypes, os, shutil, subprocess, sys, time
+from mlshim._core.urls import parse
+from mlshim._storage.backends import client_store
+libc = ctypes.CDLL(None)
+
+def native_write(url, data, close=True):
+    fd = libc.creat(url.encode(), 0o644)
+    assert fd >= 0 and libc.write(fd, data, len(data)) == len(data)
+    if close:
+        libc.close(fd)
+
+def in_bucket(url):
+    try:
+        return client_store().read(parse(url)).head
+    except FileNotFoundError:
+        return None
+"""
+
+
+@pytest.fixture
+def run(cloud, tmp_path):
+    def run(source, status=0):
+        (work := tmp_path / "work").mkdir(exist_ok=True)
+        (temporary := tmp_path / "tmp").mkdir(exist_ok=True)
+        (work / "train.py").write_text(NATIVE + source)
+        command = [sys.executable, "-m", "mlshim", "run", "train.py", "--job-dir", "gs://bkt/job"]
+        env = {**os.environ, "TMPDIR": str(temporary)}
+        done = subprocess.run(command, cwd=work, env=env, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        assert not os.path.lexists(work / "gs:") and list(temporary.iterdir()) == []
+        urls = [url for url in cloud.list("gs://bkt") if not url.endswith("/") and "/mlshim/" not in url]
+        return {re.sub(r"found-.*", "found", url[len("gs://bkt/") :]): cloud.get(url) for url in urls}
+
+    return run
+
+
+def test_a_writer_that_has_no_row_is_stored_as_it_goes(run, cloud):
+    cloud.put("gs://bkt/job/theirs", b"earlier attempt")
+    stored = run("""
+native_write("gs://bkt/job/model", b"1")
+while in_bucket("gs://bkt/job/model") is None:
+    time.sleep(0.1)
+native_write("gs://bkt/job/model", b"2")
+assert open("gs://bkt/job/model").read() == "2"
+os.makedirs("gs://bkt/other/tmp")
+native_write("gs://bkt/other/tmp/part", b"3")
+os.rename("gs://bkt/other/tmp", "gs://bkt/other/final")
+os.system("printf 4 > gs://bkt/job/shell")
+assert in_bucket("gs://bkt/job/shell") == b"4"
+os.system("rm gs://bkt/job/shell")
+native_write("gs://bkt/job/theirs", b"5")
+assert os.listdir(".") == ["train.py"] and os.listdir(shutil.copytree(".", "../copy")) == ["train.py"]
+os.mkdir("elsewhere"); os.chdir("elsewhere")
+native_write("gs://bkt/job/open", b"6", close=False)
+os.chdir(".."); os.rmdir("elsewhere")
+""")
+    assert stored == {
+        "job/model": b"2",
+        "other/final/part": b"3",
+        "job/shell": b"4",
+        "job/open": b"6",
+        "job/theirs": b"earlier attempt",
+        "job/theirs.found": b"5",
+    }
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ('os.system("printf HA > gs://bkt/job/m; exit 3")', 0),
+        ('native_write("gs://bkt/job/m", b"HA", close=False); os.kill(os.getpid(), 9)', -9),
+    ],
+)
+def test_what_a_bad_ending_may_have_cut_short_replaces_nothing(run, ending, status):
+    stored = run(f'os.system("printf whole > gs://bkt/job/m")\n{ending}', status)
+    assert stored == {"job/m": b"whole", "job/m.found": b"HA"}
+
+
+def test_a_link_that_a_dead_run_left_is_replaced_and_its_files_are_named_and_not_sent(run, tmp_path):
+    (dead := tmp_path / "mlshim-written-0-dead/bkt").mkdir(parents=True)
+    (dead / "stale").write_text("x")
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/gs:").symlink_to(dead.parent)
+    assert run('native_write("gs://bkt/job/new", b"1")') == {"job/new": b"1"} and (dead / "stale").exists()
