@@ -1,4 +1,4 @@
-"""Run a laptop trainer on ML Engine, AI Platform or Vertex AI.
+"""Run a laptop trainer on Vertex AI.
 
 The public API is the names below, `mlshim.fs` and `mlshim.testing`. Every other module is internal.
 """

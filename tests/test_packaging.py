@@ -1,12 +1,16 @@
 """mlshim as users get it: a built wheel or a git URL, installed by pip, offline and far from the checkout."""
 
+import io
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
+from local_service import serving
 from support import wheels
 
 import mlshim
@@ -25,6 +29,18 @@ folder = pathlib.Path(mlshim.__file__).parent
 files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
 print(json.dumps({"folder": str(folder), "files": sorted(files)}))
 """
+
+
+QUICK_START = wheels.CHECKOUT / "examples" / "quickstart"
+
+
+def documented_command(page):
+    text = (wheels.CHECKOUT / page).read_text().replace("\\\n", "")
+    return shlex.split(re.search(r"^mlshim (submit .*)", text, re.MULTILINE)[1])
+
+
+def offline(house):
+    return {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(house), "PIP_CONFIG_FILE": os.devnull, "PIP_NO_COMPILE": "0"}
 
 
 def run(*command, cwd):
@@ -61,14 +77,14 @@ def from_git(folder):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_works_outside_the_checkout(way, wheel, house, tmp_path, request):
+def test_an_installed_copy_works_outside_the_checkout_and_runs_the_quick_start(way, wheel, house, tmp_path, request):
     source = wheel if way == "wheel" else from_git(tmp_path / "source")
     environment, elsewhere = tmp_path / "environment", tmp_path / "elsewhere"
     elsewhere.mkdir()
     python = environment / "bin" / "python"
     run(sys.executable, "-m", "venv", "--without-pip", environment, cwd=elsewhere)
-    offline = ("--no-index", "--find-links", house, "--no-compile", "--no-cache-dir")
-    run(sys.executable, "-m", "pip", "--python", python, "install", *offline, source, cwd=elsewhere)
+    no_index = ("--no-index", "--find-links", house, "--no-compile", "--no-cache-dir")
+    run(sys.executable, "-m", "pip", "--python", python, "install", *no_index, source, cwd=elsewhere)
 
     command = environment / "bin" / "mlshim"
     assert run(command, "--version", cwd=elsewhere) == f"mlshim {mlshim.__version__}\n"
@@ -86,3 +102,26 @@ def test_an_installed_copy_works_outside_the_checkout(way, wheel, house, tmp_pat
     checkout = (wheel.parent / "checkout" if way == "wheel" else tmp_path / "source") / "mlshim"
     expected = [str(path.relative_to(checkout)) for path in checkout.rglob("*.py")]
     assert installed["files"] == sorted([*expected, "py.typed"])
+
+    torch = pytest.importorskip("torch")
+    trainer = shutil.copytree(QUICK_START, tmp_path / "my-trainer")
+    with serving(cloud, **offline(house)):  # The image is the Python of these tests, which has PyTorch.
+        assert "ended as SUCCEEDED" in run(command, *documented_command("docs/quickstart.md"), cwd=trainer)
+    model = torch.load(io.BytesIO(cloud.get("gs://my-bucket/job_1/model/model.pt")))
+    assert model["weight"].flatten().tolist() == pytest.approx([3, -1], abs=0.01)
+
+
+def test_the_quick_start_shows_the_example_and_the_readmes_command():
+    assert (QUICK_START / "train.py").read_text() in (wheels.CHECKOUT / "docs/quickstart.md").read_text()
+    assert documented_command("README.md") == documented_command("docs/quickstart.md")
+
+
+def test_a_job_starts_on_an_image_that_has_only_python_and_pip(house, local_cloud, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "image", cwd=tmp_path)
+    (trainer := tmp_path / "trainer").mkdir()
+    (trainer / "train.py").write_text("open('gs://my-bucket/done', 'w').write('yes')")
+    local_cloud.create_bucket("my-bucket")
+    with serving(local_cloud, str(tmp_path / "image/bin/python"), **offline(house)):
+        words = documented_command("README.md")
+        run(sys.executable, "-m", "mlshim", *words, cwd=trainer)
+    assert local_cloud.get("gs://my-bucket/done") == b"yes"

@@ -120,9 +120,7 @@ class Submission:
             secrets=dict(options.secret),
             torchrun=self._processes,
         )
-        disk = {"diskSpec": {"bootDiskType": "pd-ssd", "bootDiskSizeGb": options.disk}} if options.disk else {}
-        if disk and not self._machine.takes_persistent_disks:
-            disk["diskSpec"]["bootDiskType"] = "hyperdisk-balanced"
+        disk = {"diskSpec": {"bootDiskSizeGb": options.disk}} if options.disk else {}
         env = {name: bundle.literal(value) for name, value in options.env}
         primary = Pool("chief", 1, self._machine, options.image, command, args=options.args, env=env, other=disk)
         workers = [dataclasses.replace(primary, role="worker", count=options.replicas - 1)] * (options.replicas > 1)

@@ -100,11 +100,6 @@ class Machine:
         return _BUILT_IN.get(self.type, ("", 0))[1]
 
     @property
-    def takes_persistent_disks(self) -> bool:
-        """The newest families boot only from Hyperdisk."""
-        return not re.match(r"a3-ultragpu|[a-z][4-9]", self.type)
-
-    @property
     def has_tpu(self) -> bool:
         return "tpu" in f"{self.type} {self.accelerator}".lower() or self.type.startswith("ct")
 

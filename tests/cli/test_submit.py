@@ -67,7 +67,7 @@ def test_a_dry_run_prints_the_job_that_is_then_sent_and_sends_nothing(submit, lo
     assert [pool["replicaCount"] for pool in spec["workerPoolSpecs"]] == ["1", "2"]
     for pool in spec["workerPoolSpecs"]:
         assert list(pool["machineSpec"].values()) == ["g2-standard-24", "NVIDIA_L4", 2]
-        assert pool["diskSpec"] == {"bootDiskType": "pd-ssd", "bootDiskSizeGb": 200}
+        assert pool["diskSpec"] == {"bootDiskSizeGb": 200}
         assert pool["containerSpec"]["args"] == args
         assert pool["containerSpec"]["env"] == [{"name": "A", "value": "$$(B)"}]
 
