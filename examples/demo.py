@@ -17,12 +17,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from local_service import serving
+
 from mlshim.testing import LocalCloud
 
 EXAMPLES = Path(__file__).resolve().parent
 BUCKET = "demo"
 DATA_DIR = f"gs://{BUCKET}/data"
 JOB_DIR = f"gs://{BUCKET}/word_rnn"
+PAGE = EXAMPLES.parent / ".cache" / "failed-job.html"
 WIDTH = 110
 # What the user's shell may hold that would send the trainer elsewhere, or make it another job.
 AMBIENT = ("MLSHIM_", "STORAGE_EMULATOR_HOST", "GOOGLE_", "CLOUD_ML_", "AIP_", "TF_CONFIG", "CLUSTER_SPEC")
@@ -54,11 +57,15 @@ def show_entry(entry: dict) -> None:
     say(f"{entry['severity']:<7} {entry['jsonPayload']['message']}", "  | ", " " * 8)
 
 
+def own_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(AMBIENT)}
+
+
 def submit(cloud: LocalCloud, job_id: str, folder: Path, *words: str, must_succeed: bool = True) -> Run:
     """Run `python WORDS` in `folder` as a job, and show its log entries as they arrive."""
     tf_config = {"cluster": {"chief": ["localhost:2222"]}, "task": {"type": "chief", "index": 0}, "job": {}}
     env = {
-        **{name: value for name, value in os.environ.items() if not name.startswith(AMBIENT)},
+        **own_variables(),
         **cloud.production_env,  # Google's own host names, through a proxy. No client knows of an emulator.
         "CLOUD_ML_JOB_ID": job_id,
         "CLOUD_ML_PROJECT_ID": cloud.project,
@@ -157,13 +164,40 @@ def unchanged_trainer(cloud: LocalCloud) -> None:
     expect(stored == on_laptop, f"the bucket holds the laptop's files, byte for byte: {', '.join(sorted(stored))}")
 
 
+def failing_job(cloud: LocalCloud) -> None:
+    """`mlshim submit` sends a trainer with a bug, follows it, and gives the verdict."""
+
+    def mlshim(*words: str) -> subprocess.CompletedProcess[str]:
+        print(f"  $ mlshim {shlex.join(words)}", flush=True)
+        command, env = [sys.executable, "-m", "mlshim", *words], {**own_variables(), **cloud.production_env}
+        return subprocess.run(command, cwd=EXAMPLES / "failing", env=env, capture_output=True, text=True)
+
+    with serving(cloud):
+        job = ("--region", "us-central1", "--job-dir", f"gs://{BUCKET}/line", "--image", "python:3.12")
+        done = mlshim("submit", *job, "train.py")
+    name, _, verdict = done.stdout.partition("\n")
+    say("\n".join(line for line in done.stderr.splitlines() if "] epoch" in line) or done.stderr, "    ")
+    say(verdict, "    ")
+    expect(done.returncode == 1 and "Python 2" in verdict and "Fix: " in verdict, "it ends with the cause and the fix")
+    PAGE.parent.mkdir(exist_ok=True)
+    written = mlshim("explain", name, "--html", str(PAGE)).returncode == 0
+    expect(written and "iteritems" in PAGE.read_text(encoding="utf-8"), f"the job's page is {PAGE.as_uri()}")
+
+
 def listing(cloud: LocalCloud) -> None:
     """The bucket at the end."""
     for url in cloud.list(f"gs://{BUCKET}"):
         print(f"  {len(cloud.get(url)):>10,}  {url}")
 
 
-ACTS: list[Callable[[LocalCloud], None]] = [first_job, second_job, job_without_logs_writer, unchanged_trainer, listing]
+ACTS: list[Callable[[LocalCloud], None]] = [
+    first_job,
+    second_job,
+    job_without_logs_writer,
+    unchanged_trainer,
+    failing_job,
+    listing,
+]
 
 
 def read_text(parser: argparse.ArgumentParser) -> tuple[str, bytes]:

@@ -12,6 +12,7 @@ from mlshim._core.secrets import redact
 from mlshim._core.text import printable
 from mlshim._jobspec import outcome
 from mlshim._jobspec.service import Json, Refused, RemoteJob, Service, Unanswered, seconds
+from mlshim._reports import output
 from mlshim._reports.verdict import Verdict
 from mlshim._reports.verdict import as_json as verdict_as_json
 
@@ -111,6 +112,8 @@ def _line(entry: Json) -> str:
     fields = entry.get("jsonPayload") or {}
     text = entry.get("textPayload", fields.get("message"))
     text = json.dumps(fields or entry.get("protoPayload") or {}) if text is None else str(text)
+    if output.LOG_FIELD in fields:  # The whole report is in the log once more, from stderr.
+        text = text.partition("\n")[0]
     task = entry.get("resource", {}).get("labels", {}).get("task_name", "job")
     # Hidden first, since a secret of several lines is not recognised once each has a prefix.
     return "\n".join(f"[{task}] {line}" for line in redact(printable(text)).rstrip("\n").split("\n"))

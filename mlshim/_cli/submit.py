@@ -63,8 +63,10 @@ def main(argv: list[str]) -> int:
         return 0
     job = jobs.follow(service, job)
     verdict, _ = outcome.judge(service, job)
-    told = verdict_text(verdict, colour=use_colour()) if verdict.first or job.state != "SUCCEEDED" else ""
-    print("", *filter(None, [told and f"{told}\n", jobs.ending(job, verdict, ())]), sep="\n")
+    # Brief, since the log has just shown the reports, and the cause and the fix should be what stays on the screen.
+    told = verdict_text(verdict, colour=use_colour(), brief=True) if verdict.first or verdict.failed else ""
+    more = f"\nThe whole verdict: mlshim explain {job.name}" if told else ""
+    print(f"\n{told}\n" if told else "", jobs.ending(job, verdict, ()) + more, sep="\n")
     return 0 if job.state == "SUCCEEDED" else 1
 
 

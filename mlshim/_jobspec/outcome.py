@@ -31,16 +31,19 @@ def judge(service: Service, job: RemoteJob) -> tuple[Verdict, list[Json]]:
             unreadable.append(f"the job's log: {error}")
     # What a running job has logged, it has lived through.
     said = _of_log(job, entries if job.has_ended else ())
-    if not found.failed and said.first:
-        found = dataclasses.replace(
-            said, events=[*said.events, *found.events], processes=[*said.processes, *found.processes]
-        )
-    found = dataclasses.replace(found, exits=said.exits, unreadable=unreadable)
+    # A report says more than its status does, but only the service can tell that memory ran out.
+    exits = [each for each in said.exits if each.out_of_memory or not found.failed]
+    if not found.failed:
+        processes = [*said.processes, *found.processes]
+        found = dataclasses.replace(found, events=[*said.events, *found.events], processes=processes)
+    found = dataclasses.replace(found, exits=exits, unreadable=unreadable)
     if job.state in ("FAILED", "EXPIRED") and not found.failed:
         cause = job.error[:500] or f"the job ended as {job.state}, and the service does not say why"
         report = Report("log", cause, time=0, task="", name="", rank=None)
         own = verdict.of_processes([history.Process(Identity("", ""), reports=[report])])
-        found = dataclasses.replace(found, events=[*own.events, *found.events])
+        found = dataclasses.replace(
+            found, events=[*own.events, *found.events], processes=[*own.processes, *found.processes]
+        )
     return found, entries
 
 

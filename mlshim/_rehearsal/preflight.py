@@ -21,10 +21,8 @@ from mlshim._rehearsal import scan
 from mlshim._reports.import_errors import distribution_of
 from mlshim.findings import Finding
 
-_TORCH = {"torch", "lightning", "pytorch_lightning", "accelerate", "deepspeed", "trl"}
-_TAKES_RANKS = re.compile(
-    r"LOCAL_RANK|init_process_group|init_device_mesh|\b(?:Accelerator|Fabric|deepspeed|\w*Trainer|LightningCLI)\b"
-)
+_FRAMEWORKS = {"lightning", "pytorch_lightning", "accelerate", "deepspeed", "trl", "transformers"}
+_TAKES_RANKS = re.compile(r"LOCAL_RANK|init_process_group|init_device_mesh")
 _DRIVES_ALL_GPUS = re.compile(r"""\b(?:spawn|start_processes|DataParallel)\(|device_map["']?\s*[=:]\s*["']auto""")
 
 
@@ -52,6 +50,7 @@ class Program(scan._Scan):
                 self.reach(f"{entry[1]}.__main__", True)
             else:
                 self.read(posixpath.basename(entry[0]), True)
+        self._imported = {problem.get("missing") for problem in self.problems.values()}
         self.text = "\n".join((folder.root / self.base / file).read_text(errors="replace") for file in self.seen)
 
     def missing_part(self, module: str, names: list[str]) -> str | None:
@@ -80,13 +79,14 @@ class Program(scan._Scan):
     @property
     def suits_torchrun(self) -> bool:
         """Not one that starts its own processes, or spreads one over all GPUs: each copy would take them all."""
-        imported = {problem.get("missing") for problem in self.problems.values()}
-        uses_torch = bool(imported & _TORCH) or ("transformers" in imported and "tensorflow" not in imported)
+        uses_torch = "torch" in self._imported or (
+            bool(self._imported & _FRAMEWORKS) and "tensorflow" not in self._imported
+        )
         return uses_torch and ("LOCAL_RANK" in self.text or not _DRIVES_ALL_GPUS.search(self.text))
 
     @property
     def takes_ranks(self) -> bool:
-        return bool(_TAKES_RANKS.search(self.text))
+        return bool(self._imported & _FRAMEWORKS or _TAKES_RANKS.search(self.text))
 
 
 def findings(program: Program, spec: JobSpec, needs: Requirements) -> Iterator[Finding]:

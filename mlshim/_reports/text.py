@@ -59,8 +59,8 @@ def _advice(report: Report) -> list[str]:
     return [f"{label}: {text}" for label, text in (("Fix", report.fix), ("Where", report.where)) if text]
 
 
-def verdict_text(verdict: Verdict, *, colour: bool = False) -> str:
-    """Empty if the verdict holds nothing at all."""
+def verdict_text(verdict: Verdict, *, colour: bool = False, brief: bool = False) -> str:
+    """Empty if the verdict holds nothing at all. A `brief` one lacks the reports and the saved logs."""
 
     def heading(text: str) -> str:
         return f"\x1b[1m{_safe(text)}\x1b[0m" if colour else _safe(text)
@@ -71,6 +71,8 @@ def verdict_text(verdict: Verdict, *, colour: bool = False) -> str:
     blocks += ["\n".join(_advice(first.report))] if first else []
     blocks += [_exit(each, heading, advise=not verdict.known_cause) for each in verdict.exits]
     blocks += [statuses.NO_LOG] if verdict.failed and not verdict.processes else []
+    if brief:
+        return "\n\n".join(filter(None, blocks))
     shown: dict[str, list[str]] = {}
     for event, *_ in groups:
         if event.report.name or event.report.stacks:  # The overview has all that a log or a silence can say.

@@ -226,3 +226,10 @@ def test_the_manual_lists_every_option_and_its_command_is_taken(submit):
     assert options - set(re.findall(r"`(--[\w-]+)", manual)) == set()
     command = re.search(r"^mlshim submit (.*)", manual.replace("\\\n", ""), re.MULTILINE)[1]
     assert "NVIDIA_L4" in submit("--dry-run", *command.split())[1]
+
+
+@pytest.mark.parametrize(("source", "warns"), [(DDP, False), ("import lightning", False), ("import torch", True)])
+def test_ranks_that_would_each_do_all_the_work_get_a_warning(submit, source, warns):
+    write({"train.py": source})
+    status, _, err = submit("--image", "own", "--replicas", "2", "train.py")
+    assert status == 0 and "under torchrun" in err and ("never seems to join a group" in err) == warns

@@ -72,7 +72,7 @@ def test_the_trainer_gets_its_words_variables_secrets_and_requirements_and_its_f
     assert done.returncode == 1 and "[workerpool0-0] at work" in done.stderr, done.stderr
     seen = json.loads(local_cloud.get("gs://b/job/model/seen.json"))
     assert seen == [WORDS, "$(HOME) $$", "open-sesame-1234", "1.5"]
-    assert "KeyError" in done.stdout and 'sibling.py", line 2' in done.stdout and "ended as FAILED" in done.stdout
+    assert "KeyError" in done.stdout and 'sibling.py", line 2' in done.stderr and "ended as FAILED" in done.stdout
     reports = [local_cloud.get(url).decode() for url in local_cloud.list("gs://b/job/mlshim/workerpool")]
     assert reports and "open-sesame" not in "".join([done.stdout, json.dumps(local_cloud.jobs[0].body), *reports])
 

@@ -36,6 +36,7 @@ def test_the_demo_trains_resumes_and_shows_where_its_logs_went(tmp_path):
     assert len(re.search(r"The model writes:\n(.*?)\n\n", done.stdout, re.DOTALL)[1].split()) > 25
     listed = set(re.findall(r"^ +[\d,]+  gs://demo/word_rnn/([^/\n]+)$", done.stdout, re.MULTILINE))
     assert listed == {"vocab.pkl", "tokens.npy", "checkpoint.weights.h5", "sample.txt"}
+    assert "ended as FAILED" in done.stdout and "failed-job.html" in done.stdout
     assert not list(tmp_path.iterdir()) and not (EXAMPLES / "word_rnn" / "gs:").exists()
 
 
