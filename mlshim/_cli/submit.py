@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mlshim._cli import jobs, submit_words
 from mlshim._cli.main import use_colour
@@ -24,12 +23,11 @@ from mlshim._jobspec.messages import some
 from mlshim._jobspec.service import Service
 from mlshim._jobspec.spec import JobSpec, Pool, bucket_url, module_name
 from mlshim._rehearsal import preflight
+from mlshim._rehearsal.options import Options
+from mlshim._rehearsal.rehearse import rehearse
+from mlshim._rehearsal.verdict import FAULTY, Outcome
 from mlshim._reports.text import verdict_text
 from mlshim.findings import Finding, as_text
-
-if TYPE_CHECKING:
-    from mlshim._rehearsal.options import Options
-    from mlshim._rehearsal.verdict import Outcome
 
 
 def main(argv: list[str]) -> int:
@@ -43,13 +41,11 @@ def main(argv: list[str]) -> int:
         raise UserError("your credentials name no project", "give one with --project")
     found = list(submission.findings())
     if options.rehearse and all(found):
-        from mlshim._rehearsal.options import Options
-
         rehearsed = submission.rehearse(Options(options.bucket, colour=use_colour(sys.stderr)), found)
         print(f"\n{rehearsed.report}\n", file=sys.stderr)
-        if rehearsed.status == 1:
+        if rehearsed.status == FAULTY or rehearsed.interrupted:
             jobs.say("mlshim: nothing was submitted.")
-            return 1
+            return 130 if rehearsed.interrupted else 1
     elif found:
         print(as_text(found, colour=use_colour(sys.stderr)), file=sys.stderr)
         if not all(found):
@@ -161,21 +157,16 @@ class Submission:
 
     def rehearse(self, options: Options, found: Sequence[Finding]) -> Outcome:
         """In this Python's environment, on the files that would travel. Two ranks a machine stand for any number."""
-        from mlshim._rehearsal.rehearse import rehearse
-
         command: tuple[str, ...] = ("python", "-m", "mlshim", "run", *self._entry)
         if self._processes:
             ranks = f"--nproc_per_node={min(self._processes, 2)} --nnodes=$WORLD_SIZE --node_rank=$RANK"
             line = f'exec python -m mlshim run -m torch.distributed.run {ranks} --master_port=$MASTER_PORT "$@"'
-            command = (
-                "sh",
-                "-c",
-                line,
-                "sh",
-                *(("--module", "--", self._entry[1]) if self._entry[0] == "-m" else ("--", *self._entry)),
-            )
+            entry = ("--module", "--", self._entry[1]) if self._entry[0] == "-m" else ("--", *self._entry)
+            command = ("sh", "-c", line, "sh", *entry)
         env = {**dict(self._options.env), **{name: "rehearsal-secret" for name, _ in self._options.secret}}
-        pools = tuple(dataclasses.replace(pool, command=command, env=env) for pool in self.spec.pools)
+        # torchrun reads each word as a string.Template.
+        args = tuple(word.replace("$", "$$") for word in self._options.args) if self._processes else self._options.args
+        pools = tuple(dataclasses.replace(pool, command=command, args=args, env=env) for pool in self.spec.pools)
         with tempfile.TemporaryDirectory(prefix="mlshim-submit-") as scratch:
             for path in self._folder.files:
                 Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)

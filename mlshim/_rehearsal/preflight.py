@@ -31,27 +31,20 @@ class Program(scan._Scan):
 
     def __init__(self, folder: Folder, entry: Sequence[str]) -> None:
         self.folder, self.entry = folder, entry
-        self.base = "" if entry[0] == "-m" else posixpath.dirname(entry[0])
+        self.base = "" if entry[0] == "-m" else posixpath.dirname(posixpath.normpath(entry[0]))
         code = [file for file in folder.files if file.endswith(".py") and (folder.root / file).is_file()]
         # At any depth, since a trainer may add a folder to sys.path.
-        self._own = {
-            part.partition(".")[0]
-            for file in folder.files
-            for part in file.split("/")[-1:]
-            if file.endswith((".py", ".pyx", ".so"))
-        }
-        self._own |= {part for file in code for part in file.split("/")[:-1]}
-        files = [posixpath.relpath(file, self.base or ".") for file in code]
-        self.root, self.files, self.folders = str(folder.root / self.base), set(files), [""]
-        self.seen, self.paths, self.problems = {}, {}, {}
+        modules = [file.split("/") for file in folder.files if file.endswith((".py", ".pyx", ".so"))]
+        self._own = {part.partition(".")[0] for parts in modules for part in parts}
+        super().__init__(str(folder.root), code, [self.base])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if entry[0] == "-m":
                 self.reach(f"{entry[1]}.__main__", True)
             else:
-                self.read(posixpath.basename(entry[0]), True)
+                self.read(posixpath.normpath(entry[0]), True)
         self._imported = {problem.get("missing") for problem in self.problems.values()}
-        self.text = "\n".join((folder.root / self.base / file).read_text(errors="replace") for file in self.seen)
+        self.text = "\n".join((folder.root / file).read_text(errors="replace") for file in self.seen)
 
     def missing_part(self, module: str, names: list[str]) -> str | None:
         """Every module that is neither Python's nor the trainer's own, whatever this machine has installed."""
@@ -104,7 +97,7 @@ def findings(program: Program, spec: JobSpec, needs: Requirements) -> Iterator[F
     owners = metadata.packages_distributions()
     said, unchecked = set(), []
     for problem in sorted(program.problems.values(), key=lambda problem: not problem["certain"]):
-        where = f"{posixpath.join(program.base, problem['file'])}:{problem['line']}"
+        where = f"{problem['file']}:{problem['line']}"
         status: Literal["fail", "warn"] = "fail" if problem["certain"] else "warn"
         module = problem.get("missing")
         if module is None:
@@ -123,7 +116,7 @@ def findings(program: Program, spec: JobSpec, needs: Requirements) -> Iterator[F
                 unchecked.append(module)
         said.add(module)
     if unchecked:
-        detail = f"no requirement is known to bring {', '.join(sorted(unchecked))}, so the image may have to"
+        detail = f"no requirement is known to bring {', '.join(sorted(unchecked))}, and the image was not looked into"
         yield Finding("imports", "skip", detail, f"List what it lacks in {needs.source or 'requirements.txt'}.")
 
 

@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     report: str
     status: int
     """The exit status: PASSED, FAULTY or UNDECIDED."""
+    interrupted: bool = False
 
 
 def judge(evidence: Evidence, before: Sequence[Finding], *, preempted: bool, logs_writer: bool) -> list[Finding]:
@@ -54,7 +55,7 @@ def conclude(findings: Sequence[Finding], evidence: Evidence | None, *, colour: 
             UNDECIDED,
         )
     text = "\n\n".join([*blocks, f"Verdict: {verdict}."])
-    return Outcome(encodable(text), status)
+    return Outcome(encodable(text), status, bool(evidence and evidence.last.ending == "interrupted"))
 
 
 def _counted(count: int, noun: str) -> str:

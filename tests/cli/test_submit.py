@@ -170,6 +170,12 @@ def test_the_imports_are_checked_against_what_the_job_will_have(submit, local_cl
     assert said in err if said else err.startswith("mlshim: uploading")
 
 
+def test_a_script_in_a_folder_is_read_with_its_siblings(submit):
+    write({"src/train.py": "import lib", "src/lib.py": "import numpy"})
+    status, _, err = submit("./src/train.py")
+    assert status == 1 and "(at src/lib.py:1)" in err
+
+
 def test_a_module_that_is_nowhere_is_a_fault(submit):
     write({"trainer/task.py": ""})
     assert submit("-m", "trainer.task")[0] == 0

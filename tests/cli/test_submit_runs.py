@@ -106,3 +106,35 @@ def test_pytorch_on_two_machines_forms_one_group(submit, local_cloud):
     done = submit({"train.py": trainer}, "--replicas", "2", "train.py", *WORDS)
     assert done.returncode == 0 and "ended as SUCCEEDED" in done.stdout, done.stdout + done.stderr
     assert [json.loads(local_cloud.get(f"gs://b/rank{rank}")) for rank in (0, 1)] == [[3, WORDS]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("read", "jobs"), [("gs://b/data/rows", 1), ("ignored.txt", 0)])
+def test_only_a_job_that_passes_its_rehearsal_is_submitted(start, local_cloud, tmp_path, read, jobs):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows").write_text("1")
+    trainer = f"rows = open({read!r}).read()\nopen('gs://b/out', 'w').write(rows)"
+    files = {"train.py": trainer, "ignored.txt": "", ".gitignore": "*.txt"}
+    with start(files, "--rehearse", f"--bucket=b/data={tmp_path / 'data'}", "--no-follow", "train.py") as process:
+        err = process.communicate(timeout=240)[1]
+    assert (process.returncode, len(local_cloud.jobs)) == (1 - jobs, jobs), err
+    assert ("gs://b/out" if jobs else "ignored.txt") in err.rpartition("\n\nVerdict")[0]
+    assert not local_cloud.list("gs://b/out")
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_the_rehearsal_submits_nothing(start, local_cloud):
+    with start({"train.py": "import time\nprint('at work')\ntime.sleep(200)"}, "--rehearse", "train.py") as process:
+        next(line for line in process.stderr if "at work" in line)
+        process.send_signal(signal.SIGINT)
+        err = process.stderr.read()
+    assert (process.returncode, local_cloud.jobs) == (130, []) and "nothing was submitted" in err
+
+
+@pytest.mark.slow
+def test_a_rehearsal_of_the_command_finds_a_model_that_would_be_lost_and_submits_nothing(local_cloud, tmp_path):
+    (tmp_path / "train.py").write_text("open('model.pt', 'wb').write(bytes(5000))")
+    command = [sys.executable, "-m", "mlshim", "rehearse", "mlshim", "submit", *JOB, "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "model.pt" in done.stdout.partition("FAIL")[2], done.stdout + done.stderr
+    assert not local_cloud.requests
