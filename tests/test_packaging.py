@@ -100,8 +100,10 @@ def test_an_installed_copy_works_outside_the_checkout_and_runs_the_quick_start(w
     assert run(command, "run", "sh", "-c", reads, cwd=elsewhere) == "hello\n"
     assert installed["folder"].startswith(str(environment))
     checkout = (wheel.parent / "checkout" if way == "wheel" else tmp_path / "source") / "mlshim"
-    expected = [str(path.relative_to(checkout)) for path in checkout.rglob("*.py")]
-    assert installed["files"] == sorted([*expected, "py.typed"])
+    expected = [
+        str(path.relative_to(checkout)) for path in checkout.rglob("*") if path.is_file() and path.suffix != ".pyc"
+    ]
+    assert installed["files"] == sorted(expected)
 
     torch = pytest.importorskip("torch")
     trainer = shutil.copytree(QUICK_START, tmp_path / "my-trainer")
