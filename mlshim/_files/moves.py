@@ -5,13 +5,14 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from dataclasses import replace
 
 from mlshim._core.urls import AnyPath, Url, is_remote
 from mlshim._files import entries
 from mlshim._mirror import cache, draft, view, writeback
 from mlshim._mirror.locating import locate
 from mlshim._storage import changes, errors, folders, renames, transfers
-from mlshim._storage.store import Entry
+from mlshim._storage.store import PARTS, Entry
 from mlshim._storage.transfers import Place
 
 
@@ -85,6 +86,8 @@ def remove_tree(url: Url) -> None:
             raise
     else:
         store = writeback.store_for(url)
+        if url.is_gs and not url.name:  # A bucket's listing hides our temporary objects.
+            found += [replace(each, name=PARTS + each.name) for each in store.list(url.child(PARTS), recursive=True)]
         if isinstance(store, writeback.QueuedStore):
             store.delete_folder(url, found)
         else:

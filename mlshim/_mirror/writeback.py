@@ -203,7 +203,9 @@ class QueuedStore:
         self._settled().set_time(url, mtime_ns)
 
     def delete(self, url: Url, *, generation: int | None = None) -> None:
-        if generation is not None:
+        from mlshim._storage import hierarchy
+
+        if generation is not None or (url.names_folder and hierarchy.is_on(url)):
             return self._settled().delete(url, generation=generation)
         self._shown(url)
         self._add(Change("delete", str(url), {str(url): None}))

@@ -147,6 +147,8 @@ class Connection:
             return Transient(f"HTTP {status}")
         if status == 404:
             return errors.missing_bucket(url) if "bucket does not exist" in said.lower() else errors.missing(url)
+        if status == 409 and "/folders" in str(response.url):
+            return errors.error(errno.EEXIST, said, url)
         if status == 412:
             return errors.changed(url)
         if status in (401, 403) and self._unsigned_because:

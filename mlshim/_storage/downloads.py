@@ -58,7 +58,9 @@ def _described(url: Url, response: requests.Response) -> Entry | None:
         size=int(size),
         generation=int(headers["x-goog-generation"]),
         crc=_crc.decode(crc[1]) if crc else None,
-        gzipped="gzip" in (headers.get("Content-Encoding"), headers.get("x-goog-stored-content-encoding")),
+        gzipped=objects.is_read_unzipped(
+            url.name, headers.get("Content-Encoding"), headers.get("x-goog-stored-content-encoding")
+        ),
     )
 
 

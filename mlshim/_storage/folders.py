@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from dataclasses import dataclass
@@ -70,10 +71,11 @@ def snapshot_of(store: Store, url: Url, unless: int | None = None) -> Snapshot:
 def _file_above(store: Store, url: Url) -> Url | None:
     """The file that `url` treats as one of its folders, if there is one."""
     folder = url if url.names_folder else url.parent()
-    while folder.name and not is_folder(store, folder):
-        if file_entry(store, folder.as_file()):
-            return folder.as_file()
-        folder = folder.parent()
+    with contextlib.suppress(PermissionError):  # The account's rights may begin further down.
+        while folder.name and not is_folder(store, folder):
+            if file_entry(store, folder.as_file()):
+                return folder.as_file()
+            folder = folder.parent()
     return None
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import heapq
+import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mlshim._core.urls import Url
-from mlshim._storage import changes, downloads, errors, objects, parts, uploads
+from mlshim._storage import changes, downloads, errors, hierarchy, objects, parts, uploads
 from mlshim._storage.progress import Progress
 from mlshim._storage.reader import download
 from mlshim._storage.retry import Backoff, Transient
@@ -23,14 +25,28 @@ class GcsStore:
     versioned = True
 
     def stat(self, url: Url) -> Entry:
-        return objects.stat(url)
+        try:
+            return objects.stat(url)
+        except PermissionError as exc:
+            if errors.is_sign_in_failure(exc) or url.names_folder or not _may_get(url.as_folder()):
+                raise
+        raise errors.missing(url)  # The account's rights begin at a folder of this name, so that is what it means.
 
     def list(
         self, folder: Url, prefix: str = "", *, recursive: bool = False, probe: bool = False, start: str = ""
     ) -> Iterator[Entry]:
-        for entry in objects.listing(folder, prefix, recursive=recursive, probe=probe, start=start):
+        entries = objects.listing(folder, prefix, recursive=recursive, probe=probe, start=start)
+        if recursive:
+            folders = (each for each in hierarchy.listing(folder, start) if each.name.startswith(prefix))
+            merged = heapq.merge(entries, folders, key=lambda entry: entry.name)
+            entries = (next(same) for _, same in itertools.groupby(merged, key=lambda entry: entry.name))
+        is_empty = True
+        for entry in entries:
+            is_empty = False
             if folder.name or not entry.name.startswith(PARTS):
                 yield entry
+        if is_empty and folder.name and not (recursive or prefix or start):
+            yield from (each for each in itertools.islice(hierarchy.listing(folder), 1) if not each.name)
 
     def read(self, url: Url, *, unless: int | None = None) -> Snapshot:
         return downloads.snapshot(url, unless)
@@ -139,6 +155,16 @@ class GcsStore:
                 raise
 
     def delete(self, url: Url, *, generation: int | None = None) -> None:
+        try:
+            self._delete_object(url, generation)
+        except FileNotFoundError:
+            if not (url.names_folder and hierarchy.delete(url)):
+                raise
+        else:
+            if url.names_folder:
+                hierarchy.delete(url)
+
+    def _delete_object(self, url: Url, generation: int | None) -> None:
         if generation is not None:
             return objects.delete(url, generation=generation)
         live = objects.live_generation(url)
@@ -185,6 +211,16 @@ class GcsStore:
                 return self._apply(write, Source(whole.fileno()))
         except FileNotFoundError:
             raise errors.changed(write.url) from None
+
+
+def _may_get(url: Url) -> bool:
+    try:
+        objects.stat(url)
+    except FileNotFoundError:
+        pass
+    except PermissionError:
+        return False
+    return True
 
 
 def _compose_onto(write: Write, rest: Source) -> int | None:

@@ -35,7 +35,7 @@ _TIME = re.compile(r"([0-9-]{10}T[0-9:]{8})(?:\.([0-9]+))?(?:Z|([+-][0-9:]{5}))"
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.timezone.utc)
 
 
-def _nanoseconds(text: str) -> int | None:
+def nanoseconds(text: str) -> int | None:
     """Not api-core's parser, which knows no time zone, and whose `strptime` would slow a long listing."""
     if match := _TIME.fullmatch(text):
         with contextlib.suppress(ValueError):
@@ -49,16 +49,21 @@ def time_text(nanoseconds: int) -> str:
     return (_EPOCH + datetime.timedelta(seconds=seconds)).isoformat().replace("+00:00", f".{fraction:09}Z")
 
 
+def is_read_unzipped(name: str, *encodings: str | None) -> bool:
+    """A name that says "gzip" is given to a reader that unzips it."""
+    return "gzip" in encodings and not name.lower().endswith((".gz", ".tgz"))
+
+
 def as_entry(resource: Resource, skip: int = 0) -> Entry:
     metadata = resource.get("metadata") or {}
-    stored_ns, mtime_ns = _nanoseconds(resource.get("updated", "")) or 0, _nanoseconds(metadata.get(MTIME, ""))
+    stored_ns, mtime_ns = nanoseconds(resource.get("updated", "")) or 0, nanoseconds(metadata.get(MTIME, ""))
     return Entry(
         name=resource["name"][skip:],
         size=int(resource.get("size", 0)),
         mtime_ns=stored_ns if mtime_ns is None else mtime_ns,
         generation=int(resource["generation"]),
         crc=crc.decode(resource.get("crc32c")),
-        gzipped=resource.get("contentEncoding") == "gzip",
+        gzipped=is_read_unzipped(resource["name"], resource.get("contentEncoding")),
         attributes={key: resource[key] for key in _ATTRIBUTES if resource.get(key)},
         metadata=metadata,
         stored_ns=stored_ns,
@@ -94,8 +99,7 @@ def listing(
     query: dict[str, Any] = {"prefix": folder.name + prefix, "maxResults": 2 if probe else None}
     query |= {"startOffset": folder.name + start if start else None, "fields": _LISTED_FIELDS}
     if not recursive:
-        # Without includeFoldersAsPrefixes, or a hierarchical bucket's emptied folders would outlive `rmtree`.
-        query["delimiter"] = "/"
+        query |= {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
     skip = len(folder.name)
     while True:
         page = retry(folder, lambda: connect().call(folder, "GET", f"/b/{folder.bucket}/o", query))
@@ -127,7 +131,7 @@ def is_gone(exc: OSError) -> bool:
     return exc.errno in (errno.ENOENT, errno.ESTALE)
 
 
-def _unless_done(url: Url, method: str, path: str, query: dict[str, Any]) -> Resource | None:
+def unless_done(url: Url, method: str, path: str, query: dict[str, Any]) -> Resource | None:
     """A request that uses up a generation. None if that is gone after a try that got no reply, and may have arrived."""
     in_doubt = False
 
@@ -148,14 +152,14 @@ def _unless_done(url: Url, method: str, path: str, query: dict[str, Any]) -> Res
 
 def delete(url: Url, *, generation: int | None = None) -> None:
     """Leave out the generation only for a name that nobody else would write."""
-    _unless_done(url, "DELETE", object_path(url), {"ifGenerationMatch": generation})
+    unless_done(url, "DELETE", object_path(url), {"ifGenerationMatch": generation})
     changes.removed(url)
 
 
 def move(source: Url, entry: Entry, target: Url, over: int | None) -> Entry | None:
     """Rename that generation within its bucket, atomically. None if it has gone, but not to the target."""
     path = f"{object_path(source)}/moveTo/o/{quote(target.name, safe='')}"
-    reply = _unless_done(source, "POST", path, {"ifSourceGenerationMatch": entry.generation, "ifGenerationMatch": over})
+    reply = unless_done(source, "POST", path, {"ifSourceGenerationMatch": entry.generation, "ifGenerationMatch": over})
     moved = as_entry(reply) if reply else stat(target)
     if not reply and (moved.size, moved.crc, moved.metadata) != (entry.size, entry.crc, entry.metadata):
         return None

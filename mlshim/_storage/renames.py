@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from mlshim._core import identity, lifecycle, notices, settings
 from mlshim._core.threads import run_all
 from mlshim._core.urls import Url, is_remote, parse
-from mlshim._storage import own, retry, transfers
+from mlshim._storage import changes, own, retry, transfers
 from mlshim._storage.backends import client_store, store_for
 from mlshim._storage.reader import Reader
 from mlshim._storage.store import ABSENT, BATCH, PARTS, Entry, new_token
@@ -45,7 +45,8 @@ def rename_folder(source: Place, target: Place, entries: list[Entry]) -> None:
     """The target must be empty. The source stays whole until the target is."""
     records = _records_folder()
     if isinstance(source, Url) and source.is_gs and isinstance(target, Url) and target.is_gs and _has_generations():
-        _run(_Intent(str(source), str(target), {entry.name: entry.generation for entry in entries}), records)
+        if not _renamed_at_once(source.as_folder(), target.as_folder(), entries):
+            _run(_Intent(str(source), str(target), {entry.name: entry.generation for entry in entries}), records)
     elif isinstance(source, Url):
         copied = transfers.copy_entries(source, target, entries)
         generations = {entry.name: copied.get(entry.name) or entry.generation for entry in entries}
@@ -54,6 +55,23 @@ def rename_folder(source: Place, target: Place, entries: list[Entry]) -> None:
         assert isinstance(target, Url)
         _upload(source, target, entries, records)
         shutil.rmtree(source)
+
+
+def _renamed_at_once(source: Url, target: Url, entries: list[Entry]) -> bool:
+    from mlshim._storage import hierarchy
+
+    if source.root != target.root or not (source.name and target.name and hierarchy.is_on(source)):
+        return False
+    if any(entry.name for entry in client_store().list(target, probe=True)):
+        return False  # Write-back is trying again, or another writer has come. Object by object, nothing is replaced.
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        client_store().delete(target)
+    if not hierarchy.rename(source, target):
+        return False
+    for entry in entries:
+        changes.removed(source.child(entry.name))
+        changes.stored(target.child(entry.name), None)
+    return True
 
 
 def _has_generations() -> bool:
@@ -110,7 +128,9 @@ def _fill_target(intent: _Intent, made: list[str]) -> None:
     def bring(name: str) -> None:
         origin, goal = source.child(name), target.child(name)
         try:
-            if source.name.startswith(PARTS):  # Unlike a delete, a move leaves nothing to bill under soft delete.
+            if origin.names_folder and not intent.generations[name]:  # A hierarchical bucket's, which is no object.
+                transfers.make_marker(goal, store)
+            elif source.name.startswith(PARTS):  # Unlike a delete, a move leaves nothing to bill under soft delete.
                 store.move(origin, goal, over=ABSENT)
             else:
                 store.copy(origin, goal, generation=intent.generations[name], over=ABSENT, keep_time=True)

@@ -209,9 +209,11 @@ def delete_entries(folder: Url, generations: Mapping[str, int | None]) -> None:
             try:
                 store.delete(folder.child(name), generation=generations[name] or None)
             except OSError as exc:
-                if exc.errno not in (errno.ENOENT, errno.ESTALE):
+                if exc.errno not in (errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY):
                     raise
 
-    markers = sorted((name for name in generations if Entry(name).is_folder), reverse=True)
-    run_all(delete, generations.keys() - set(markers), BATCH)
-    run_all(delete, markers, BATCH if folder.is_gs else 1)
+    by_depth: dict[float, list[str]] = {}
+    for name in generations:
+        by_depth.setdefault(name.count("/") if Entry(name).is_folder else float("inf"), []).append(name)
+    for _, names in sorted(by_depth.items(), reverse=True):
+        run_all(delete, names, BATCH)
