@@ -81,7 +81,7 @@ def _first(said: str, *patterns: str) -> str | None:
 
 def _refused_by_google(seen: Seen) -> tuple[str, str]:
     said = seen.said[:8000]
-    account = _first(said, r"(?<![\w.-])([\w.-]{1,100}@[\w.-]{1,100}\w)\s(?:does\snot\shave|was\srefused)")
+    account = _first(said, r"(?<![\w.-])([\w.-]{1,100}@[\w.-]{1,100}\w)\sdoes\snot\shave")
     bucket = _first(said, r"gs://([\w.-]{1,222})", r"/storage/v1/b/([\w.-]{1,222})")
     project = _first(said, r"(?:in|use|on)\sproject\s#?([a-z\d][a-z\d-]{4,29})\b") or "PROJECT_ID"
     reason = google_errors.reason_in(" ".join(said.split()))

@@ -9,6 +9,7 @@ import time
 import traceback
 
 from mlshim._core import lifecycle, parent_link, threads
+from mlshim._core.errors import fix_of
 from mlshim._reports import exceptions
 from mlshim._reports.publish import publish
 from mlshim._reports.report import Report, before_the_end
@@ -27,6 +28,10 @@ _reporting = threading.Lock()
 def _describe(kind: str, error: BaseException) -> Report:
     name, message, text = stacks.as_words(error)
     report = exceptions.describe(kind, name, message, text)
+    if isinstance(error, OSError) and (fix := fix_of(error)):  # One of ours, whose fields say more than its text.
+        report.cause, report.fix = None, fix
+        if isinstance(error, PermissionError):
+            report.known_cause = "access-refused"
     if workers := sys.modules.get("mlshim._watch.workers"):
         workers.explain_error(report, message)
     return report

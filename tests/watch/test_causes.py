@@ -86,6 +86,14 @@ def test_an_object_that_is_really_missing_is_not_blamed_on_local_only_code(start
     assert trainer.report()["headline"].startswith("FileNotFoundError") and trainer.report()["known_cause"] is None
 
 
+def test_a_refusal_that_mlshim_raised_keeps_its_own_fix(start, local_cloud):
+    local_cloud.create_bucket("held", default_hold=True)
+    local_cloud.put("gs://held/model", b"")
+    trainer = start("import mlshim\nmlshim.fs.remove('gs://held/model')", cloud=True)
+    trainer.wait()
+    assert (trainer.report()["known_cause"], trainer.report()["fix"]) == ("access-refused", "write under a new name")
+
+
 def samples():
     _, *sections = re.split(r"^== (.*) \| (.*)\n", (Path(__file__).parent / "failures.txt").read_text(), flags=re.M)
     for name, words, texts in zip(sections[::3], sections[1::3], sections[2::3], strict=True):
