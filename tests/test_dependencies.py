@@ -99,6 +99,8 @@ PRIVATE = {
     "subparsers": (lambda: parser().add_subparsers(), "_name_parser_map"),
     "absl's action": (absl_action, "_flag_instance"),
     "click's option": (lambda: named("click").Option(["--name"]), "_flag_needs_value"),
+    "fire": (lambda: named("fire.core"), "_IsFlag _ParseKeywordArgs"),
+    "jsonargparse": (lambda: named("jsonargparse").ArgumentParser().add_argument("--a", type=int), "_typehint"),
     "logging's lock": (lambda: logging._lock, "_is_owned"),
     "a formatter": (logging.Formatter, "_fmt"),
     "a logger": (logging.getLogger, "_log"),

@@ -258,6 +258,11 @@ def _renew_lock() -> None:
 lifecycle.after_fork(_renew_lock)
 
 
+def grammar_of(parser: argparse.ArgumentParser) -> Grammar:
+    """For the libraries that are built on argparse."""
+    return _grammar(parser, None, False)
+
+
 def _grammar(parser: argparse.ArgumentParser, namespace: Any, wants_unknown: bool) -> Grammar:
     flags: dict[str, Argument] = {}
     positionals = []

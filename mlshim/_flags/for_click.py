@@ -1,8 +1,9 @@
-"""Repairs for click."""
+"""Repairs for click, and for typer, which has its own copy of click."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from mlshim._flags import own
@@ -26,14 +27,20 @@ def repair_words(context: Any, words: list[str]) -> list[str]:
 
 
 def _try(context: Any, words: list[str]) -> Trial | None:
-    import click
-
     trial = Trial()
     try:
         _dry_run(context, words, trial)
-    except click.UsageError:
+    except _usage_error(context):
         return None
     return trial
+
+
+def _usage_error(context: Any) -> type[Exception]:
+    try:
+        context.fail("")
+    except Exception as error:
+        return type(error)
+    raise AssertionError("fail() returned")
 
 
 def _dry_run(context: Any, words: list[str], trial: Trial) -> list[str]:
@@ -45,13 +52,14 @@ def _dry_run(context: Any, words: list[str], trial: Trial) -> list[str]:
     for parameter in command.get_params(context):
         texts = _texts(values.get(parameter.name))
         given += [parameter] if texts else []
-        if parameter.type.name != "filename" and any(_repair_value(context, parameter, t) != t for t in texts):
+        convert, is_pure = _converter(context, parameter)
+        if any(as_integer(text, convert) != text for text in texts):
             context.fail("a value needs respelling")
         if parameter.param_type_name == "argument":
             if parameter.required and not (texts or parameter.resolve_envvar_value(context)):
                 context.fail("an argument is missing")
-            for text in texts if parameter.type.name in _PURE else ():
-                parameter.type.convert(text, parameter, context)
+            for text in texts if is_pure else ():
+                convert(text)
             trial.leftovers += texts if context.ignore_unknown_options else []
     if hasattr(command, "get_command"):
         while rest:
@@ -108,15 +116,15 @@ def _subcommand(group: Any, name: str) -> Grammar | None:
 
 
 def _context_for(group: Any, name: str) -> Any:
-    import click
-
     if name.startswith("-"):  # click would parse it as the group's option, and might print the help.
         return None
     try:
         command = group.command.resolve_command(group, [name])[1]
-    except click.UsageError:
+    except _usage_error(group):
         return None
-    chained = {"allow_extra_args": True, "allow_interspersed_args": False} if group.command.chain else {}
+    chained = (
+        {"allow_extra_args": True, "allow_interspersed_args": False} if getattr(group.command, "chain", False) else {}
+    )
     return command.context_class(command, info_name=name, parent=group, **{**command.context_settings, **chained})
 
 
@@ -129,8 +137,9 @@ def _flags(context: Any, option: Any) -> dict[str, Argument]:
         # With a default of True there is no way to say false, so click is left to refuse `--flag=False`.
         return dict.fromkeys(option.opts, Argument(0, 0, switch=option.is_bool_flag and option.default is not True))
     flag = _argument(context, option)
-    flag.least = 0 if option._flag_needs_value else flag.most
-    if option._flag_needs_value and isinstance(option.flag_value, str | int | float):
+    may_stand_alone = getattr(option, "_flag_needs_value", False)  # Never in typer.
+    flag.least = 0 if may_stand_alone else flag.most
+    if may_stand_alone and isinstance(option.flag_value, str | int | float):
         flag.implied = str(option.flag_value)
     flag.default = (context.default_map or {}).get(option.name, option.default)
     flag.required = option.required and option.name not in (context.default_map or ())
@@ -141,10 +150,22 @@ def _flags(context: Any, option: Any) -> dict[str, Argument]:
 def _argument(context: Any, parameter: Any) -> Argument:
     count = parameter.nargs
     argument = Argument(max(1, count) if parameter.required else 0, MANY if count < 0 else count, source=parameter)
-    if parameter.type.name != "filename":  # Converting one opens it.
-        argument.repair = functools.partial(_repair_value, context, parameter)
+    argument.repair = functools.partial(as_integer, convert=_converter(context, parameter)[0])
     return argument
 
 
-def _repair_value(context: Any, parameter: Any, word: str) -> str:
-    return as_integer(word, lambda text: parameter.type.convert(text, parameter, context))
+def _converter(context: Any, parameter: Any) -> tuple[Callable[[str], object], bool]:
+    """What converts one word, and whether it does nothing else. A file's type would open it, so that is not asked."""
+    if hasattr(parameter, "type"):
+        if parameter.type.name == "filename":
+            return str, False
+        return lambda text: parameter.type.convert(text, parameter, context), parameter.type.name in _PURE
+    kind = parameter.type_descriptor
+    if kind.is_file:
+        return str, False
+
+    def convert(text: str) -> object:
+        value = [text] * max(1, parameter.nargs) if kind.is_list or kind.is_tuple else text
+        return parameter.get_runtime_param().coerce(value, param=parameter, ctx=context)
+
+    return convert, kind.annotation in (int, float, bool) or kind.is_choice

@@ -1,4 +1,4 @@
-"""What a parser declares, in terms that fit argparse, absl and click alike."""
+"""What a parser declares, in terms that fit every library."""
 
 from __future__ import annotations
 
@@ -213,5 +213,7 @@ def probably_meant(name: str, declared: Collection[str], likeness: float = 0.7) 
 def _closest(name: str, declared: tuple[str, ...], likeness: float) -> str | None:
     # The longest spelling of each goes in last, so that absl's `--epochs` is offered and not its `-epochs`.
     bare = {_plain(flag).lstrip("-").lower(): flag for flag in sorted(declared, key=len)}
-    closest = difflib.get_close_matches(_plain(name).lstrip("-").lower(), bare, 1, likeness)
+    wanted = _plain(name).lstrip("-").lower()
+    nested = [each for each in bare if each.endswith(f".{wanted}")]  # `--lr` for `--optimizer.lr`.
+    closest = nested or difflib.get_close_matches(wanted, bare, 1, likeness)
     return bare[closest[0]] if closest else None

@@ -90,7 +90,7 @@ def _call(
 ) -> tuple[Parse, Any]:
     wants_unknown = "known" in method
     refuses = wants_unknown and _caller_refuses_leftovers(parser)
-    parse = Parse(parser, wants_unknown=wants_unknown and not refuses, strict=refuses, warn=warn)
+    parse = Parse(parser, wants_unknown=wants_unknown and not refuses, warn=warn)
     words = None if args is None else list(args)
     _namespace.forget(namespace)
     if "intermixed" in method:

@@ -161,6 +161,11 @@ def _deliver(repaired: Repaired, trial: Trial, name: str, given: str | None, fal
         repaired.words = [*repaired.words[:at], f"{spelling}={flag.repair(value)}", *repaired.words[at:]]
 
 
+def default_job_dir(default: object) -> str | None:
+    """What replaces this default of a declared job dir that was not given."""
+    return None if _outlives_the_machine(default) else identity.job_dir(())
+
+
 def _outlives_the_machine(default: object) -> bool:
     default = default() if callable(default) else default  # click's may be a function.
     return isinstance(default, str | os.PathLike) and bool(_OUTLIVES_THE_MACHINE.match(os.fsdecode(default)))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mlshim._flags import own
+from mlshim._install.routes import Factory, load
 from mlshim._install.table import Patch, Row, Step
 
 
@@ -58,6 +59,66 @@ def _click(original: Callable[..., list[str]]) -> Callable[..., list[str]]:
     return parse_args
 
 
-_CLICK_ROWS = (Patch("click.core", "Command.parse_args", _click),)
+# An older typer is built on click itself.
+_CLICK_ROWS = (
+    Patch("click.core", "Command.parse_args", _click),
+    Patch("typer._click.core", "Command.parse_args", _click, optional=True),
+)
 
-FLAGS: tuple[Row, ...] = (*_ARGPARSE_ROWS, *_ABSL_ROWS, *_CLICK_ROWS)
+
+def _through(target: str) -> Factory:
+    """The target takes the original first, and decides itself whose line this is."""
+    return lambda original: lambda *args, **options: load(target)(original, *args, **options)
+
+
+def _hydra_parser(original: Callable[[], Any]) -> Callable[[], Any]:
+    def get_args_parser() -> Any:
+        def parse_args(args: Any = None, namespace: Any = None) -> Any:
+            if args is None and own.is_own(None):
+                return load("_flags.for_hydra.parse")(parser)
+            return type(parser).parse_args(parser, args, namespace)
+
+        parser = original()
+        parser.parse_args = parse_args
+        return parser
+
+    return get_args_parser
+
+
+def _hydra_config(original: Callable[..., Any]) -> Callable[..., Any]:
+    def compose_config(self: Any, config_name: Any, overrides: Any, *more: Any, **options: Any) -> Any:
+        load("_flags.for_hydra.add_overrides")(self.config_loader, config_name, overrides)
+        return original(self, config_name, overrides, *more, **options)
+
+    return compose_config
+
+
+def _tyro(original: Callable[..., Any]) -> Callable[..., Any]:
+    def parse_args(self: Any, *more: Any, **options: Any) -> Any:
+        if more or not own.is_own(options["args"]):
+            return original(self, *more, **options)
+        return load("_flags.for_tyro.parse")(functools.partial(original, self), **options)
+
+    return parse_args
+
+
+def _jsonargparse(original: Callable[..., Any]) -> Callable[..., Any]:
+    def parse_args(self: Any, args: Any = None, *more: Any, **options: Any) -> Any:
+        words = None if args is None else list(args)
+        return load("_flags.for_jsonargparse.parse")(original, self, words, *more, **options)
+
+    return parse_args
+
+
+FLAGS: tuple[Row, ...] = (
+    *_ARGPARSE_ROWS,
+    *_ABSL_ROWS,
+    *_CLICK_ROWS,
+    Patch("hydra._internal.utils", "get_args_parser", _hydra_parser, sweep=True),
+    Patch("hydra._internal.hydra", "Hydra.compose_config", _hydra_config),
+    Patch("fire.core", "_Fire", _through("_flags.for_fire.run")),
+    Patch("fire.core", "_CallAndUpdateTrace", _through("_flags.for_fire.call")),
+    Patch("tyro._backends._tyro_backend", "TyroBackend.parse_args", _tyro),
+    Patch("jsonargparse._core", "ArgumentParser.parse_args", _jsonargparse),
+    Patch("jsonargparse._typehints", "ActionTypeHint.__call__", _through("_flags.for_jsonargparse.store")),
+)

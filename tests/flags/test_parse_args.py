@@ -301,7 +301,7 @@ def test_a_kernels_connection_file_is_not_the_users(monkeypatch, caplog, flag, d
     assert mlshim.parse_args(build("-f")).f == "kernel-1a.json"
 
 
-def test_a_parser_that_refuses_its_leftovers_is_spared_the_job_dir(capsys):
+def test_a_parser_that_refuses_its_leftovers_is_spared_the_job_dir(caplog):
     class HfArgumentParser(mlshim.ArgumentParser):
         def parse_args_into_dataclasses(self, line, return_remaining_strings=False):
             return self.parse_known_args(line.split())
@@ -310,8 +310,8 @@ def test_a_parser_that_refuses_its_leftovers_is_spared_the_job_dir(capsys):
     line = f"--batch-size 8 --job-dir {DIR}"
     assert parser.parse_args_into_dataclasses(line) == (argparse.Namespace(batch_size="8"), [])
     assert parser.parse_args_into_dataclasses(line, return_remaining_strings=True)[1] == line.split()
-    with pytest.raises(SystemExit):
-        parser.parse_args_into_dataclasses("--typo 1")
+    assert parser.parse_args_into_dataclasses("--typo 1")[1] == []
+    assert caplog.messages[-1].endswith("ignoring unknown flags and their values: --typo")
 
 
 @pytest.mark.parametrize(
