@@ -28,13 +28,17 @@ def nodes():
     }
 
 
+def wanted(lines):
+    needs = map(Requirement, lines)
+    return [canonicalize_name(need.name) for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+
+
 def with_all_they_bring(names):
     found, waiting = {}, list(names)
     while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in found:
+        if (name := waiting.pop()) not in found:
             found[name] = metadata.distribution(name)
-            needs = map(Requirement, found[name].requires or ())
-            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+            waiting += wanted(found[name].requires or ())
     return found
 
 
@@ -42,7 +46,7 @@ def test_no_package_is_imported_only_because_another_brings_it():
     tomllib = pytest.importorskip("tomllib")
     project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
     needs = [*project["dependencies"], *project["optional-dependencies"]["testing"]]
-    declared = {canonicalize_name(Requirement(need).name) for need in needs}
+    declared = set(wanted(needs))
     owners = {
         ".".join(file.with_suffix("").parts).removesuffix(".__init__"): name
         for name, distribution in with_all_they_bring(declared).items()

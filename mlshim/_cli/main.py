@@ -57,6 +57,11 @@ def command_parser(
     )
 
 
+def options_of(parser: argparse.ArgumentParser) -> dict[str, bool]:
+    """Each of its flags, and whether that takes a value."""
+    return {flag: action.nargs != 0 for flag, action in parser._option_string_actions.items()}
+
+
 def job_dir_words(words: Sequence[str]) -> list[str]:
     """The one or two words of a `--job-dir` at the start of `words`, if there is one."""
     flag, equals, _ = (words[0] if words else "").partition("=")

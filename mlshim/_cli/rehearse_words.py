@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlshim._cli.main import command_parser, use_colour
+from mlshim._cli.main import command_parser, options_of, use_colour
 from mlshim._core.errors import UserError
 from mlshim._jobspec import gcloud, legacy, submissions
 from mlshim._jobspec.spec import JobSpec, Legacy, Pool, bucket_url, module_name
@@ -85,7 +85,7 @@ def parser() -> argparse.ArgumentParser:
 def read(argv: Sequence[str]) -> tuple[Options, JobSpec | list[str], list[Finding]]:
     """In place of the job, the words of a command that has to be run to learn it."""
     words, own = list(argv), parser()
-    valued = [flag for flag, action in own._option_string_actions.items() if action.nargs != 0]
+    valued = [flag for flag, takes_value in options_of(own).items() if takes_value]
     ends = (
         position
         for position, (before, word) in enumerate(zip(["", *words], words, strict=False))
@@ -148,7 +148,7 @@ def _plain(options: argparse.Namespace, args: list[str]) -> JobSpec:
 
 
 def _pasted(words: list[str], own: argparse.ArgumentParser) -> tuple[JobSpec, list[Finding]]:
-    ours = set(own._option_string_actions) - {*legacy.FLAGS}
+    ours = set(options_of(own)) - {*legacy.FLAGS}
     for word in words[: words.index("--")] if "--" in words else words:
         if (name := word.partition("=")[0]) in ours:
             raise UserError(f"{name} is an option of mlshim rehearse: put it before the word `gcloud`")

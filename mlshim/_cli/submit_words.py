@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from mlshim._cli.main import command_parser
+from mlshim._cli.main import command_parser, options_of
 from mlshim._core import secrets
 from mlshim._core.errors import UserError
 from mlshim._jobspec.folder import TOKEN
@@ -131,7 +131,7 @@ def parser() -> argparse.ArgumentParser:
 def read(argv: Sequence[str]) -> argparse.Namespace:
     """With `entry` and `args`, which argparse never sees: it would act on the trainer's flags and drop its `--`."""
     own = parser()
-    valued = {flag for flag, action in own._option_string_actions.items() if action.nargs != 0}
+    valued = {flag for flag, takes_value in options_of(own).items() if takes_value}
     words, end = list(argv), 0
     for at, word in enumerate(words):
         if not word.isascii() and re.search("[\ud800-\udfff]", word):
@@ -139,7 +139,7 @@ def read(argv: Sequence[str]) -> argparse.Namespace:
     while end < len(words) and words[end].startswith("-") and words[end] not in ("-m", "--"):
         flag, equals, value = words[end].partition("=")
         words[end] = (flag := flag[:2] + flag[2:].replace("_", "-")) + equals + value
-        if flag not in own._option_string_actions:
+        if flag not in options_of(own):
             raise UserError(f"{flag[:80]} is not an option of `mlshim submit`", _advice(flag, own))
         end += 2 if flag in valued and not equals else 1
     options, rest = own.parse_args(words[:end]), words[end:]
@@ -163,5 +163,5 @@ def read(argv: Sequence[str]) -> argparse.Namespace:
 def _advice(flag: str, own: argparse.ArgumentParser) -> str:
     from mlshim._flags.grammar import probably_meant
 
-    meant = probably_meant(flag[:80], tuple(own._option_string_actions))
+    meant = probably_meant(flag[:80], tuple(options_of(own)))
     return f"did you mean {meant}?" if meant else "put the trainer's flags after its name"
