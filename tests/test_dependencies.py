@@ -106,6 +106,7 @@ PRIVATE = {
     "fire": (lambda: named("fire.core"), "_IsFlag _ParseKeywordArgs"),
     "jsonargparse": (lambda: named("jsonargparse").ArgumentParser().add_argument("--a", type=int), "_typehint"),
     "logging's lock": (lambda: logging._lock, "_is_owned"),
+    "loguru": (lambda: named("loguru._simple_sinks", "StreamSink")(None), "_stream"),
     "a formatter": (logging.Formatter, "_fmt"),
     "a logger": (logging.getLogger, "_log"),
     "a thread": (threading.Thread, "_target"),

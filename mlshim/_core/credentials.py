@@ -5,6 +5,7 @@ Storage and logs share it. Google's libraries are imported on first use.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -103,6 +104,18 @@ def lookup(timeout: float = LOOKUP_SECONDS) -> Login:
     with _lock:
         _lookups.pop(key, None)
     return lookup(timeout)
+
+
+def read_files_now() -> None:
+    """Wait for a look-up that will find a file, so that it does not run beside the trainer.
+
+    google-auth reads one inside `warnings.catch_warnings`, which would undo the filters and hooks set meanwhile.
+    """
+    gcloud = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    login = os.path.join(gcloud, "application_default_credentials.json")
+    if os.path.isfile(os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or login):
+        with contextlib.suppress(Exception):  # Whoever needs them is told.
+            lookup()
 
 
 def assume(login: Login | None) -> None:

@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mlshim._core import handlers, losses
-from mlshim._logs import entries, feedback, levels, prebuilt, selftest
+from mlshim._core import handlers, import_hooks, losses
+from mlshim._logs import entries, feedback, levels, loguru_sink, prebuilt, selftest
 from mlshim._logs.console import ConsoleHandler
 from mlshim._logs.handler import EntryHandler, StackdriverHandler
 
@@ -46,6 +46,14 @@ class Copier:
         # Not `captureWarnings`, after which the trainer's level would hide them, and its log files would get them.
         if warnings.showwarning.__module__ in ("warnings", "_py_warnings"):
             self._wrap(warnings, "showwarning", self._show_warning)
+        import_hooks.watch(loguru_sink.MODULE, self._copy_loguru)
+        self._undo.callback(import_hooks.unwatch, loguru_sink.MODULE, self._copy_loguru)
+        if loguru_sink.MODULE in sys.modules:
+            self._copy_loguru(sys.modules[loguru_sink.MODULE])
+
+    def _copy_loguru(self, sinks: Any) -> None:
+        with contextlib.suppress(AttributeError):  # Its lines then reach the log as the console's.
+            self._wrap(sinks.StreamSink, "write", functools.partial(loguru_sink.write, self.outlet, self.mutes))
 
     def undo(self) -> None:
         self._active = False

@@ -7,6 +7,7 @@ Every log call pays for this, so the line is put together as text, and its slow-
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
@@ -20,7 +21,7 @@ from json.encoder import encode_basestring as _quote
 from typing import Any
 
 from mlshim._core import lifecycle, losses
-from mlshim._logs.values import MOST_BYTES, Cleaner, clean_text, cut, describe
+from mlshim._logs.values import MOST_BYTES, Cleaner, clean_field, clean_text, cut, describe
 from mlshim.findings import Finding, as_dict, as_text
 
 _BLANK = vars(logging.LogRecord("", 0, "", 0, "", None, None))
@@ -28,6 +29,8 @@ _STANDARD = frozenset([*_BLANK, "message", "asctime"])
 _SEVERITIES = ((50, "CRITICAL"), (40, "ERROR"), (30, "WARNING"), (20, "INFO"))
 _PLAIN = logging.Formatter()
 _PART = "mlshim_part"
+_MOST_LABELS = 32  # The service allows 64, with those of the handler.
+_MOST_LABEL_BYTES = 16_000
 _COLOUR = r"\x1b\[[\d;]*m"
 _PLACEHOLDER = r"%\((\w+)\)[-#0 +.\d]*[a-zA-Z]|\$?\{(\w+)[^}]*\}|\$(\w+)"
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -152,13 +155,63 @@ def _extras(record: logging.LogRecord) -> dict[str, Any]:
     return fields
 
 
-def _of(record: logging.LogRecord, text: str, fields: Mapping[str, Any]) -> bytes:
+def _message_fields(record: logging.LogRecord, text: str) -> tuple[str, dict[Any, Any]]:
+    """The entry's message, and the items of a dict or a JSON object that was logged, as far as `text` shows them."""
+    fields: dict[Any, Any] = {}
+    with contextlib.suppress(Exception):  # It is no JSON, or one of the objects cannot be printed.
+        if text[:1] == "{" and text[1:].lstrip()[:1] == '"':
+            source = text
+        elif (source := record.getMessage()) not in text and not isinstance(record.msg, Mapping):
+            return text, {}
+        if isinstance(record.msg, Mapping) and source[:2] != '{"':
+            fields = {key: value for key, value in record.msg.items() if f"{key!r}: {value!r}" in text}
+        elif len(source) <= MOST_BYTES:
+            fields = dict(json.loads(source).items())
+        if source == text and isinstance(fields.get("message"), str):
+            return fields.pop("message"), fields
+    return text, fields
+
+
+def _labels(fields: dict[str, Any]) -> str:
+    """Takes out `labels`, as Google's own handlers do. More than the service would accept stay a field."""
+    labels = fields.get("labels")
+    if not isinstance(labels, Mapping) or not 0 < len(labels) <= _MOST_LABELS:
+        return ""
+    text = _encode({clean_text(describe(k), 512): clean_field(describe(k), describe(v)) for k, v in labels.items()})
+    if len(text.encode()) > _MOST_LABEL_BYTES:
+        return ""
+    del fields["labels"]
+    return f'"labels":{text},'
+
+
+def of_text(record: logging.LogRecord, text: str, *, hides: bool) -> bytes:
+    """`hides` says that the text was made by code that may mask a value, so only those that it shows are stored."""
     origin = _origin(record.levelno or 0, record.pathname, record.lineno, record.funcName, record.name)
+    fields = _extras(record)
+    if hides:
+        fields = {key: value for key, value in fields.items() if _shows(text, value)}
+    if "labels" in fields:
+        origin = _labels(fields) + origin
+    if "{" in text:
+        text, items = _message_fields(record, text)
+        fields = {**items, **fields}
     return _lines(record.created, origin, text, fields)
 
 
+def _shows(text: str, value: object) -> bool:
+    parts = value.values() if isinstance(value, Mapping) and describe(value) not in text else (value,)
+    return all(describe(part) in text for part in parts)
+
+
+def _may_hide(formatter: logging.Formatter) -> bool:
+    """A class of the trainer's own may hide anything. Python's and absl's only lay the message out."""
+    return type(formatter) is not logging.Formatter and type(formatter).__module__ != "absl.logging"
+
+
 def from_record(record: logging.LogRecord, formatter: logging.Formatter | None) -> bytes:
-    return _of(record, _text(record, formatter.format if formatter else None), _extras(record))
+    if formatter is None:
+        return of_text(record, _text(record, None), hides=False)
+    return of_text(record, _text(record, formatter.format), hides=_may_hide(formatter))
 
 
 def as_shown(
@@ -166,17 +219,15 @@ def as_shown(
 ) -> bytes:
     """The record as a handler of the trainer's shows it, which is `text` if that is given."""
     formatter = getattr(handler, "formatter", None) or _PLAIN
-    kind = type(formatter)
-    # A class of the trainer's own may hide anything. Python's and absl's only lay the message out.
-    hides = handler is not None and (
-        type(handler).format is not stock_format or not (kind is logging.Formatter or kind.__module__ == "absl.logging")
-    )
+    hides = handler is not None and (type(handler).format is not stock_format or _may_hide(formatter))
     if handler is None or (not hides and _is_layout(formatter._fmt or "")):
         return from_record(record, None)
     text = _text(record, handler.format) if text is None else str(text)
-    text = re.sub(_COLOUR, "", text) if "\x1b" in text else text
-    fields = _extras(record)
-    return _of(record, text, {key: value for key, value in fields.items() if not hides or describe(value) in text})
+    return of_text(record, without_colours(text), hides=hides)
+
+
+def without_colours(text: str) -> str:
+    return re.sub(_COLOUR, "", text) if "\x1b" in text else text
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,7 +22,7 @@ def _structured(line: bytes, labels: Mapping[str, str]) -> str:
     shown["logging.googleapis.com/insertId"] = entry["insertId"]
     if "sourceLocation" in entry:
         shown["logging.googleapis.com/sourceLocation"] = entry["sourceLocation"]
-    if labels:
+    if labels := {**labels, **entry.get("labels", {})}:
         shown["logging.googleapis.com/labels"] = labels
     return json.dumps(shown) + "\n"  # ASCII, so that it does not matter how stdout is encoded.
 

@@ -40,6 +40,7 @@ def load() -> None:
         for name in _MODULES:
             with contextlib.suppress(Exception):  # Its first use fails again, and that becomes the verdict.
                 importlib.import_module(name)
+        credentials.read_files_now()
 
 
 class Transport:

@@ -194,3 +194,32 @@ def test_hydras_own_set_up_is_stored_and_still_fills_its_file(run_supervised, cl
     (entry,) = stored(cloud)
     assert (entry["severity"], entry["jsonPayload"]["message"], entry["jsonPayload"]["step"]) == ("INFO", "inside", 1)
     assert done.stdout == "" and "inside" in (tmp_path / "out/task.log").read_text()
+
+
+def test_logurus_records_keep_their_levels_and_are_stored_once(run_supervised, cloud, tmp_path):
+    pytest.importorskip("loguru")
+    done = run_supervised("""
+        import sys
+        from loguru import logger
+        logger.add("all.log")
+        logger.debug("detail")
+        logger.bind(user="alice").success("step {step}", step=7)
+        logger.warning('{"loss": 0.5}')
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            logger.exception("failed")
+        logger.remove()
+        logger.add(sys.stdout, level="ERROR", format="<red>rank 0</red> {message}", colorize=True, enqueue=True)
+        logger.info("below its level")
+        logger.critical("the end")
+        logger.complete()
+    """)
+    found = stored(cloud)
+    assert [entry["severity"] for entry in found] == ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
+    detail, step, loss, failed, end = (entry["jsonPayload"] for entry in found)
+    assert (detail["message"], loss["loss"], end["message"]) == ("detail", 0.5, "rank 0 the end")
+    assert step == {"logger": "__main__", "message": "step 7", "step": 7}
+    assert failed["message"].startswith("failed\n") and "ZeroDivisionError" in failed["message"]
+    assert found[0]["sourceLocation"]["file"].endswith("task.py")
+    assert done.stdout + done.stderr == "" and "detail" in (tmp_path / "all.log").read_text()

@@ -10,7 +10,7 @@ from support.logs import messages, stored
 
 import mlshim
 from mlshim._logs import entries as _entries
-from mlshim._logs import target
+from mlshim._logs import streams, target
 
 
 def entry(message, *args, **extra):
@@ -211,3 +211,49 @@ def test_any_record_makes_one_valid_line(message, value):
 def test_arguments_that_would_lose_every_entry_are_refused(options, said):
     with pytest.raises((ValueError, TypeError), match=said):
         mlshim.StackdriverHandler(**options)
+
+
+@pytest.mark.parametrize("spell", [dict, json.dumps])
+def test_a_dict_or_json_message_becomes_fields(spell):
+    assert payload(spell({"message": "epoch", "loss": 0.5, "at": {"step": 3}}), fold=1) == {
+        "logger": "trainer",
+        "message": "epoch",
+        "loss": 0.5,
+        "at": {"step": 3},
+        "fold": 1,
+    }
+    nameless = spell({"loss": 0.5})
+    assert payload(nameless) == {"logger": "trainer", "message": str(nameless), "loss": 0.5}
+    assert "hunter22222" not in str(payload(spell({"password": "hunter22222"})))
+
+
+@pytest.mark.parametrize("text", ["{not json}", '{"a": 1} and more', '{"a": ' * 20_000, "[1]", "see {}"])
+def test_text_with_braces_stays_text(text):
+    assert payload(text) == {"logger": "trainer", "message": text}
+
+
+def test_labels_become_the_entrys_unless_the_service_would_refuse_them():
+    labelled = entry("x", labels={"fold": 3})
+    assert labelled["labels"] == {"fold": "3"} and "labels" not in labelled["jsonPayload"]
+    line = json.dumps(labelled).encode()
+    assert json.loads(streams._structured(line, {"a": "b"}))["logging.googleapis.com/labels"] == {"a": "b", "fold": "3"}
+    for labels in ([1, 2], {str(number): "x" for number in range(65)}, {"long": "x" * 70_000}):
+        kept = entry("x", labels=labels)
+        assert "labels" not in kept and kept["jsonPayload"]["labels"] == labels
+
+
+@pytest.mark.parametrize("spell", [dict, json.dumps])
+@pytest.mark.parametrize("format", ["%(message)s", "%(levelname)s %(message)s"])
+def test_no_field_or_label_shows_what_the_formatter_masked(spell, format):
+    class Masking(logging.Formatter):
+        def format(self, record):
+            return super().format(record).replace("alice", "***")
+
+    message = spell({"user": "alice", "inner": {"who": ["alice"]}, "loss": 0.5})
+    record = logging.makeLogRecord({"msg": message, "owner": "alice", "labels": {"user": "alice"}})
+    handler = logging.Handler()
+    handler.setFormatter(Masking(format))
+    for line in (_entries.from_record(record, handler.formatter), _entries.as_shown(record, handler, None, None)):
+        assert b"alice" not in line and b"***" in line
+        if spell is dict or format == "%(message)s":
+            assert json.loads(line)["jsonPayload"]["loss"] == 0.5

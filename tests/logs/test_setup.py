@@ -142,6 +142,20 @@ def test_no_thread_of_ours_imports_a_package_beside_the_trainer(run_job, cloud, 
     assert "hello" in (saved_messages if refused else messages)(cloud)
 
 
+def test_the_search_for_credentials_undoes_none_of_the_trainers_warning_filters(run_job):
+    run_job("""
+        import logging, time, warnings, google.auth._default as search, mlshim
+        read = search.load_credentials_from_file
+        search.load_credentials_from_file = lambda *args, **options: time.sleep(0.3) or read(*args, **options)
+        mlshim.setup_logging()
+        time.sleep(0.1)
+        warnings.filterwarnings("error", "mine")
+        logging.info("hello")
+        logging.root.handlers[0].flush()
+        assert any(pattern.match("mine") for _, pattern, *_ in warnings.filters if hasattr(pattern, "match"))
+    """)
+
+
 def test_undo_restores_everything(run_job, cloud):
     done = run_job("""
         import logging, sys, warnings, mlshim
