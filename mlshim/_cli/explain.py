@@ -32,8 +32,8 @@ Say why a job ended, and what to do about it. WHAT is one of:
 
 _NO_REPORTS = (
     "No reports or saved logs in {}.\n"
-    "Either nothing went wrong, or the job had another job dir, or it died in a way that only a parent can report: "
-    "start it through `mlshim run`."
+    "Either nothing went wrong, or the job had another job dir, or it ran without `mlshim run` and died in a way "
+    "that only a parent can report."
 )
 _NO_FAILURE = "{} shows no failure: no failing exit status, and no error that the job did not live through."
 

@@ -16,6 +16,11 @@ SHARED = "_MLSHIM_SCRATCH"
 _made: tuple[int, str] | None = None
 
 
+def has_parent() -> bool:
+    """Whether this is `mlshim run` or a process beneath it, whose folder is delivered however the process ends."""
+    return os.path.isdir(os.environ.get(SHARED, ""))
+
+
 def folder() -> str:
     """The folder, made if need be. Whoever puts a file in it removes that file."""
     global _made

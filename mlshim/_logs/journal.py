@@ -47,11 +47,6 @@ def home() -> str:
     return os.environ[_HOME]
 
 
-def is_supervised() -> bool:
-    """Whether a parent will deliver the journal, however this process ends."""
-    return os.path.isdir(os.environ.get(scratch.SHARED, ""))
-
-
 def _try_lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)

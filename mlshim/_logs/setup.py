@@ -7,7 +7,7 @@ import logging
 import types
 from typing import TYPE_CHECKING, Any, Literal
 
-from mlshim._core import handlers, identity, notices, spawning
+from mlshim._core import handlers, identity, notices, scratch, spawning
 from mlshim._logs import console, levels
 
 if TYPE_CHECKING:
@@ -114,17 +114,12 @@ def _add(handler: logging.Handler) -> None:
 
 def _attach_entries(place: str, *, asked: bool, inside: bool) -> None:
     global _copier
-    from mlshim._logs import (
-        copying,
-        delivery,
-        handler,
-        journal,  # A laptop has no use for these.
-    )
+    from mlshim._logs import copying, delivery, handler  # A laptop has no use for these.
 
     outlet = handler.StdoutHandler() if place == "stdout" else handler.StackdriverHandler()
     _undo_handlers.callback(delivery.outlets.pop, id(outlet), None)
     # Without a parent, a crash takes the end of the journal with it, and the console is all that is left.
-    mutes = place == "stdout" or (inside and journal.is_supervised())
+    mutes = place == "stdout" or (inside and scratch.has_parent())
     _copier = copying.Copier(outlet, mutes=mutes, asked=asked)
     _undo_handlers.callback(_copier.undo)
     if asked:

@@ -28,6 +28,8 @@ class Seen(NamedTuple):
     said: str
     """The error's whole message."""
     frames: Sequence[str]
+    under_run: bool = False
+    """Whether the job is known to have been started through `mlshim run`."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,15 @@ class Cause:
     """Signs that count only in that way."""
     inside: str = ""
     """For words that could be anyone's: a part of the name of the file in which they must be raised."""
+    fix_under_run: str = ""
+    """In place of a fix that advises `mlshim run`."""
 
     def explained(self, seen: Seen) -> tuple[str, str]:
         if callable(self.cause):
             return self.cause(seen)
         # Only our own text is a template. What a log says is a value, whatever braces it holds.
-        return self.cause.format_map(seen.match.groupdict()), self.fix.format_map(seen.match.groupdict())
+        fix = (seen.under_run and self.fix_under_run) or self.fix
+        return self.cause.format_map(seen.match.groupdict()), fix.format_map(seen.match.groupdict())
 
 
 def _missing_module(seen: Seen) -> tuple[str, str]:
@@ -68,11 +73,26 @@ def _refused_flag(seen: Seen) -> tuple[str, str]:
     flags = re.findall(r"(?<![\w-])--?[A-Za-z][\w-]*", rest) or [
         f"--{name}" for name in re.findall(r"^ ?'([\w-]+)'", rest)
     ]
-    return (
-        f"the trainer's parser refused {', '.join(dict.fromkeys(flags)) or 'an argument'}",
-        "Correct the flag if it is mistyped, or declare it. For flags that the service adds, use "
-        "`mlshim.parse_args(parser)` in place of `parser.parse_args()`, or start the trainer through `mlshim run`.",
+    fix = "Correct the flag if it is mistyped, or declare it."
+    if not seen.under_run:
+        fix += (
+            " For flags that the service adds, use `mlshim.parse_args(parser)` in place of `parser.parse_args()`, or "
+            "start the trainer through `mlshim run`."
+        )
+    return f"the trainer's parser refused {', '.join(dict.fromkeys(flags)) or 'an argument'}", fix
+
+
+def _local_only_path(seen: Seen) -> tuple[str, str]:
+    libraries = re.findall(r"(?:site|dist)-packages/(?!mlshim/)(\w{1,60})", "\n".join(seen.frames))
+    who = f"{libraries[-1]}, which here knows" if libraries else "code that knows"
+    fix = (
+        f"mlshim does not reach that call. Give {libraries[-1] if libraries else 'it'} the local path from "
+        '`with mlshim.staged(path) as local:`, with the mode "w" if it writes.'
+        if seen.under_run
+        else "Call `mlshim.install()` first, or start the trainer through `mlshim run`. Or open it with "
+        "`mlshim.gfile_open`, and give native code the local path from `with mlshim.staged(path) as local:`."
     )
+    return f"a gs:// path was given to {who} only local files", fix
 
 
 def _first(said: str, *patterns: str) -> str | None:
@@ -357,6 +377,7 @@ _HUB = (
         (r"Repo id must (?:be in the form|use alphanumeric).{0,200}'gs:/",),
         "from_pretrained took a gs:// path for the name of a repository on the hub",
         "Start the trainer through `mlshim run`, or pass the local folder from `with mlshim.staged(path) as local:`.",
+        fix_under_run="Check that the folder exists, and is spelled right: it does that when nothing is at the path.",
     ),
     Cause(
         "hub-missing-folder",
@@ -520,9 +541,7 @@ _FILES = (
                 r"Error: (?=\S{1,1100} not found)",
             )
         ),
-        "a gs:// path was given to code that knows only local files",
-        "Call `mlshim.install()` first, or start the trainer through `mlshim run`. Or open it with "
-        "`mlshim.gfile_open`, and give native code the local path from `with mlshim.staged(path) as local:`.",
+        _local_only_path,
     ),
     Cause(
         "no-gs-scheme",
@@ -602,6 +621,7 @@ _FILES = (
         (r"(?:Too many open files|Operation not supported): '/gcs/[^'\n]{1,1100}' -> ",),
         "the /gcs mount refused to rename a folder (this has nothing to do with open files)",
         "Use gs:// paths under `mlshim run`, or a bucket with a hierarchical namespace, or copy the folder.",
+        fix_under_run="Write gs:// in place of /gcs/ in that path, or use a bucket with a hierarchical namespace.",
     ),
     Cause("disk-full", (r"No space left on device", r"Disk quota exceeded"), "a local disk is full", _LARGER_DISK),
     Cause(
@@ -796,6 +816,7 @@ _ECHOES = (
         "one of the launcher's ranks failed, though not always the one that it calls the root cause",
         "Look for the rank whose error is not about a peer. Under `mlshim run`, each rank leaves a report, and "
         "`mlshim explain JOB_DIR` puts the first on top.",
+        fix_under_run=_READ_THE_FIRST,
         kind=Kind.SUMMARY,
         can_crash=True,
     ),

@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 
+from mlshim._core import scratch
 from mlshim._reports import log_errors, silent_signs, statuses
 from mlshim._reports.cause_rows import CAUSES, Cause, Kind, Seen
 from mlshim._reports.log_errors import Error
@@ -24,6 +25,7 @@ _CONSEQUENCE = re.compile(
     r"BrokenPipeError|EOFError|Connection(?:Reset|Refused)Error|KeyboardInterrupt|SystemExit|CalledProcessError|"
     r"CancelledError|(?i:(?:process|worker|thread|engine)\b.{0,60}(?:died|exited|terminated|failed)|see .{0,20}above)"
 )
+_LAUNCHER_FRAME = "mlshim/_supervisor/child.py"  # Each traceback that Python prints under `mlshim run` has it.
 _MESSAGE_LINES = 10
 _FULL_BELOW = 1 << 20
 _KINDS = {cause.name: cause.kind for cause in CAUSES}
@@ -61,7 +63,8 @@ def trace(text: str) -> list[tuple[Finding | None, Error | None]]:
 
 def add_to(report: Report, text: str, *, fatal_signal: bool = False) -> None:
     """Give the report of a failure its known cause, if there is one in `text`, which is the last that was printed."""
-    for finding, _ in _traced(text, log_errors.read(text, failed=True).errors, fatal_signal=fatal_signal)[:1]:
+    errors = log_errors.read(text, failed=True).errors
+    for finding, _ in _traced(text, errors, fatal_signal=fatal_signal, under_run=scratch.has_parent())[:1]:
         if finding is not None:
             report.known_cause, report.cause, report.fix = finding.check, finding.cause, finding.fix
 
@@ -115,7 +118,10 @@ def _recognised(text: str, errors: Sequence[Error]) -> dict[int, tuple[Cause, Se
     return found
 
 
-def _traced(text: str, errors: Sequence[Error], *, fatal_signal: bool) -> list[tuple[Finding | None, Error | None]]:
+def _traced(
+    text: str, errors: Sequence[Error], *, fatal_signal: bool, under_run: bool = False
+) -> list[tuple[Finding | None, Error | None]]:
+    under_run = under_run or _LAUNCHER_FRAME in text
     known = _recognised(text[-log_errors.MOST_CHARACTERS :], errors)
     ranked: list[tuple[tuple[int, ...], int]] = []
     unknown: Error | None = None
@@ -135,7 +141,8 @@ def _traced(text: str, errors: Sequence[Error], *, fatal_signal: bool) -> list[t
     for _, index in sorted(ranked):
         (cause, seen), error = known[index], errors[index]
         if cause.name not in findings and not (ended and error.form == "plain" and cause.kind == Kind.FAULT):
-            findings[cause.name] = Finding(cause.name, "fail", *cause.explained(seen), where=error.where), error
+            explained = cause.explained(seen._replace(under_run=under_run))
+            findings[cause.name] = Finding(cause.name, "fail", *explained, where=error.where), error
     if unknown and findings and Kind.FAULT not in map(kind_of, findings):
         who = f"rank {unknown.rank}" if unknown.rank else "one process"
         detail = f"{who} raised {unknown.exception[:300]}, and the other errors follow from that"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-_USE_RUN = "Start the trainer through `mlshim run`, whose report gives the stacks and the last output."
+_READ_ON = "Read its last output. Under `mlshim run`, the report in the job dir has that and the stacks."
 LESS_MEMORY = "Use a smaller batch or shuffle buffer, stream the data in place of loading it, or pick a larger machine."
 NOT_STARTED = "the container's command could not be started, so the trainer never ran"
 CHECK_THE_COMMAND = (
@@ -64,13 +64,14 @@ _PLAIN = {
     ),
     2: (
         "usually a parser that refused a flag, such as the --job-dir that the service adds",
-        "Use `mlshim.parse_args(parser)` in place of `parser.parse_args()`, or start the trainer through `mlshim run`.",
+        "Correct or declare the flag that its last output names. For a trainer that runs without mlshim, "
+        "`mlshim.parse_args(parser)` or `mlshim run` takes the service's own flags.",
     ),
     120: ("Python could not flush its output at exit", "Check that stdout is open and its disk is not full."),
     126: ("the container's command is not executable", "Give the file execute permission in the image."),
     127: ("the container's command was not found", "Check the entry point, and that it is on the image's PATH."),
     128: (f"with the reason StartError, {NOT_STARTED}; otherwise a program such as git failed", CHECK_THE_COMMAND),
-    255: ("a program called exit(-1), as some libraries and launchers do for any error", _USE_RUN),
+    255: ("a program called exit(-1), as some libraries and launchers do for any error", _READ_ON),
 }
 # The launcher in the prebuilt images exits with the bare number of the signal that killed the trainer.
 _BARE_SIGNALS = (4, 6, 7, 9, 11, 15)
@@ -107,7 +108,7 @@ def decode(code: int, *, direct: bool = False) -> Status:
     """Read a status as the service, a shell or Python shows it. A `direct` one did not pass through the service."""
     number = _signal_in(code, direct)
     if number is None:
-        meaning, fix = _PLAIN.get(code, ("the trainer, or a library, chose this status itself", _USE_RUN))
+        meaning, fix = _PLAIN.get(code, ("the trainer, or a library, chose this status itself", _READ_ON))
         retried = "The service does not retry it." if code else "The job ends when its primary replica does this."
         return Status(code, None, meaning, fix, retried)
     name = _SIGNALS[number][0] if number in _SIGNALS else f"signal {number}"

@@ -9,6 +9,7 @@ import pytest
 from support.trainers import IN_JOB
 
 from mlshim._reports import causes, silent_signs
+from mlshim._reports.cause_rows import Seen
 from mlshim._reports.causes import Kind, diagnose
 from mlshim._reports.report import Report
 
@@ -253,3 +254,25 @@ def test_the_cause_is_on_a_reports_first_line_and_a_handled_error_is_not_it(star
     assert "the Python 2 way" in first and "`from trainer import model`" in second
     assert handled.report()["known_cause"] is None
     assert refused.report()["headline"].endswith("refused --lr")
+
+
+def test_no_fix_advises_mlshim_run_to_someone_who_is_using_it():
+    groups = {
+        name for row in causes.CAUSES for sign in (*row.signs, *row.warnings) for name in re.compile(sign).groupindex
+    }
+    match = re.match("".join(f"(?P<{name}>x)" for name in groups), "x" * len(groups))
+
+    def advising(under_run):
+        return {row.name for row in causes.CAUSES if "mlshim run" in row.explained(Seen(match, "", (), under_run))[1]}
+
+    assert {"refused-flag", "local-only-path"} <= advising(False) and not advising(True)
+
+
+def test_under_run_a_library_that_cannot_be_reached_is_named(output_of, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "oddlib.py").write_text("import posix\ndef load(path): posix.open(path, 0)")
+    source = "import sys; sys.path.append('site-packages')\nimport oddlib; oddlib.load('gs://b/data/x.odd')"
+    output = output_of(source, command=["-m", "mlshim", "run", "-m", "trainer.task"])
+    assert "was given to oddlib" in output and "Give oddlib the local path" in output and "mlshim run" not in output
+    (finding,) = diagnose(output)
+    assert "mlshim.staged" in finding.fix and "mlshim run" not in finding.fix
