@@ -59,10 +59,15 @@ def on_ending(phase: Phase, step: Callable[[Ending], None]) -> None:
         atexit.register(_at_exit)
         if in_multiprocessing_child():
             # Forked multiprocessing children leave through os._exit, but they do shut threading down first.
-            try:
-                threading._register_atexit(_at_worker_exit)  # type: ignore[attr-defined]
-            except RuntimeError:
-                pass  # Threading is shutting down already.
+            before_threads_are_joined(_at_worker_exit)
+
+
+def before_threads_are_joined(step: Callable[[], None]) -> None:
+    """Run `step` as the main thread ends, which is before any `atexit` handler."""
+    try:
+        threading._register_atexit(step)  # type: ignore[attr-defined]
+    except RuntimeError:
+        pass  # Threading is shutting down already.
 
 
 def after_exit_handlers(step: Callable[[], None]) -> None:

@@ -32,7 +32,6 @@ def prepare(kind: str) -> None:
 
 
 def _install(kind: str, link: parent_link.ParentLink) -> None:
-    import threading
 
     from mlshim._core import identity, lifecycle
     from mlshim._install import install
@@ -44,7 +43,7 @@ def _install(kind: str, link: parent_link.ParentLink) -> None:
             link.join(as_trainer=True)
         else:
             link.join_as_rank(name=identity.current().name, own_dir=identity.own_dir(), size=identity.world_size())
-            threading._register_atexit(arm.report_now)  # type: ignore[attr-defined]  # Before any slow clean-up.
+            lifecycle.before_threads_are_joined(arm.report_now)  # Before any slow clean-up.
         atexit.register(_say_goodbye, link)
         arm.arm()  # On a laptop too: reports are what `mlshim run` is for.
         install.install()

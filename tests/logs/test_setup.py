@@ -158,7 +158,7 @@ def test_the_search_for_credentials_undoes_none_of_the_trainers_warning_filters(
 
 def test_undo_restores_everything(run_job, cloud):
     done = run_job("""
-        import logging, sys, warnings, mlshim
+        import logging, sys, warnings, six, mlshim  # six adds a finder of its own.
         from mlshim._logs import setup
         logging.basicConfig(format="%(message)s")
         def state():
