@@ -262,8 +262,10 @@ def test_no_fix_advises_mlshim_run_to_someone_who_is_using_it():
     }
     match = re.match("".join(f"(?P<{name}>x)" for name in groups), "x" * len(groups))
 
+    failures = Path(__file__).with_name("failures.txt").read_text()
+
     def advising(under_run):
-        seen = Seen(match, "Connection closed by peer", (), under_run)
+        seen = Seen(match, failures, (), under_run)
         return {row.name for row in causes.CAUSES if "mlshim run" in row.explained(seen)[1]}
 
     assert {"refused-flag", "local-only-path"} <= advising(False) and not advising(True)
