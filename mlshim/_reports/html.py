@@ -122,8 +122,8 @@ def _load(process: Process) -> tuple[Figures | None, str | None]:
 def _rows(verdict: Verdict) -> tuple[list[_Row], list[str]]:
     loaded = threads.run_all(_load, verdict.processes, _AT_ONCE)
     attempts = {id(each): _Attempt(each, found) for each, (found, _) in zip(verdict.processes, loaded, strict=True)}
-    for event in verdict.events:
-        attempts[id(event.process)].events.append(event)
+    for event in verdict.events:  # One may be about a rank that left no file.
+        attempts.setdefault(id(event.process), _Attempt(event.process, None)).events.append(event)
     rows: dict[str, _Row] = {}
     for attempt in attempts.values():
         if attempt.times:

@@ -104,6 +104,14 @@ def test_a_failed_job_shows_its_culprit_first_and_the_users_text_as_text(failed)
     assert "hunter2" not in failed.source and not re.search(r"url\(|@import|https?:", failed.source)
 
 
+def test_a_rank_that_left_no_file_can_be_the_culprit(tmp_path):
+    record(tmp_path, 0, ended="error")
+    lost = Report("exception", "Lost a peer", time=START + 60, name=name_of(0, 0), rank=0, echo=True, world_size=2)
+    publish.store(lost, str(tmp_path / "mlshim"), 5)
+    page = page_of(tmp_path, tmp_path)
+    assert page.after("Who") == "rank 1" and (page.count("article", "failure"), page.count("circle", "echo")) == (1, 1)
+
+
 def test_a_status_or_a_log_gets_a_page_too_but_the_log_is_never_replaced(tmp_path, capsys):
     assert any("SIGABRT" in text for text in page_of(250, tmp_path).texts)
     log = tmp_path / "job.log"
