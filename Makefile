@@ -42,6 +42,7 @@ benchmarks: .venv/.benchmarks
 	$(BIN)/python benchmarks/chart.py .cache/storage.json docs/storage.svg
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/watch.py
+	$(BIN)/python benchmarks/explain.py
 	$(BIN)/python benchmarks/install.py
 	$(BIN)/python benchmarks/soak.py
 

@@ -55,11 +55,12 @@ class Identity:
     @property
     def started(self) -> float | None:
         """When the attempt began, in Unix seconds."""
-        from datetime import datetime
+        from datetime import datetime, timezone
 
-        if match := re.match(r"([0-9]{8}T[0-9]{6})([0-9]{3})?Z", self.attempt):
-            with contextlib.suppress(ValueError):
-                return datetime.strptime(f"{match[1]}Z", "%Y%m%dT%H%M%S%z").timestamp() + int(match[2] or 0) / 1000
+        if match := re.match(r"([0-9]{4})(..)(..)T(..)(..)(..)([0-9]{3})?Z", self.attempt):
+            with contextlib.suppress(ValueError):  # Not `strptime`, which is slow for hundreds of ranks.
+                year, month, day, hour, minute, second, milliseconds = map(int, match.groups("0"))
+                return datetime(year, month, day, hour, minute, second, milliseconds * 1000, timezone.utc).timestamp()
         return None
 
     def __str__(self) -> str:

@@ -20,6 +20,8 @@ VERSION = 1
 _PART_BYTES = 16 * 2**20
 _MOST_BYTES = 256 * 2**20
 _MOST_LINE_BYTES = 2**20
+_MOST_DAMAGED = 10_000
+_REMEMBERED = 2**15  # An entry is repeated only by the next write, and none holds as many.
 
 
 class SavedLog:
@@ -81,6 +83,7 @@ def read(path: str) -> Iterator[dict[str, Any]]:
     from mlshim._files.opening import gfile_open
 
     seen: set[int] = set()
+    earlier: set[int] = set()
     size, damaged, other_version = 0, 0, None
     with gfile_open(path, "rb") as file:
         while line := file.readline(_MOST_LINE_BYTES):
@@ -95,8 +98,12 @@ def read(path: str) -> Iterator[dict[str, Any]]:
             except (ValueError, KeyError, TypeError, RecursionError):
                 # A line with no end was cut short by its writer's death, or is too long and counts at its end.
                 damaged += line.endswith(b"\n") and not line.isspace()
+                if damaged > _MOST_DAMAGED:
+                    raise ValueError(f"over {_MOST_DAMAGED:,} of its lines are damaged") from None
                 continue
-            if key not in seen:
+            if key not in seen and key not in earlier:
+                if len(seen) >= _REMEMBERED:
+                    seen, earlier = set(), seen
                 seen.add(key)
                 yield entry
     if other_version:

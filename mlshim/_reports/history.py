@@ -19,6 +19,7 @@ LOG_LINES = 10
 _ERROR_LINES = 50
 _LONGEST_ENTRY = 20_000
 _AT_ONCE = 32
+_MOST_FILES = 100_000
 
 
 class Entry(NamedTuple):
@@ -129,7 +130,12 @@ def read(job_dir: str) -> History:
     """Raises OSError if the job dir cannot be listed. A file that cannot be read hides no other."""
     processes: dict[tuple[str | None, Identity], Process] = {}
     owners: dict[str, Process] = {}
-    for trial, paths in _paths(job_dir).items():
+    by_trial = _paths(job_dir)
+    if sum(map(len, by_trial.values())) > _MOST_FILES:
+        raise ValueError(
+            f"it holds over {_MOST_FILES:,} files of mlshim's: give one trial's folder, or delete old ones"
+        )
+    for trial, paths in by_trial.items():
         for path in paths:
             owner = Identity.parse(path.rpartition("/")[2])
             is_read = path.endswith((SUFFIX, saved.SUFFIX))

@@ -23,6 +23,7 @@ MOST_BYTES = 256 * 2**20
 _LONGEST_ENTRY = 2**20  # Cloud Logging's own limit is a quarter of this.
 _MOST_DEPTH = 50
 _MOST_DAMAGED = 100
+_MOST_ENTRIES = 500_000
 _KEPT_CHARACTERS = 8 * 2**20
 _KEPT_LINES = 100_000
 
@@ -30,7 +31,7 @@ _KEPT_LINES = 100_000
 _TEXTS = ("textPayload", "jsonPayload.message", "protoPayload.status.message")
 _TASK = "resource.labels.task_name"
 _FIELD = "(?:textPayload|jsonPayload|protoPayload|insertId)"
-_JSON_START = re.compile(r'\s*(?:\{\s*"entries":\s*)?\[?(?=\s*\{\s*")')
+_JSON_START = re.compile(r'\s*(?=\S)(?:\{\s*"entries":\s*(?=\S))?\[?(?=\s*\{\s*")')
 _JSON_GAP = re.compile(r"[\s,\]\[]*")
 _JSON_NEXT = re.compile(r"\n {0,4}\{")
 _CSV_HEADER = re.compile(r'(?:([,;\t])|^)"?(?:textPayload|jsonPayload\.message)"?(?:([,;\t])|$)')
@@ -73,6 +74,8 @@ def of_entries(entries: Iterable[Mapping[str, Any] | None]) -> Log:
     kept: list[tuple[float, int, Line]] = []
     size = damaged = 0
     for position, entry in enumerate(entries):
+        if position >= _MOST_ENTRIES:
+            raise ValueError(f"it has over {_MOST_ENTRIES:,} entries: filter it by task or by time")
         if entry is None:
             if (damaged := damaged + 1) > _MOST_DAMAGED:
                 raise ValueError(f"over {_MOST_DAMAGED} of its entries are damaged: download it again")

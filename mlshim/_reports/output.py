@@ -18,8 +18,8 @@ _DUMP_LINE = re.compile(
     r'(?:Current thread|Thread) 0x|Stack \(most|Extension modules: |  File ".*", line \S+ in |  <no Python|  Garbage-'
     r"|  \.\.\.$"
 )
-_DUMPED_THREAD = re.compile(r"^(Current thread|Thread) (0x\w+).*:\n((?:  .*\n?)*)", re.MULTILINE)
-_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_DUMPED_THREAD = re.compile(r"^(Current thread|Thread) (0x\w{1,20})\b.{0,200}:\n((?:  .*\n?)*)", re.MULTILINE)
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)', re.MULTILINE)
 _RANKS_LINE = re.compile(r"(?:\[default\d{1,6}\]:)?\[rank(\d{1,6})\]: ?")
 _ENTRY_START = '{"severity": "'
 _MOST_ENTRIES = 10

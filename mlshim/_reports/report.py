@@ -19,6 +19,7 @@ SUFFIX = ".report.json"
 MOST_BYTES = 2**22
 _LIBRARIES = ("tensorflow", "keras", "torch", "jax", "numpy", "protobuf", "google-cloud-storage")
 _LONGEST_LINE = 400
+_LONGEST_JUDGED = 100_000  # So far past what is shown that no half of a secret can appear.
 _LONGEST_STACK = 70
 _MOST_STACKS = 100
 
@@ -94,6 +95,8 @@ def cleaned(report: Report) -> Report:
     """The report as it may be shown: redacted first, then cut, since half a secret would not be recognised."""
 
     def safe(text: str) -> str:
+        if len(text) > _LONGEST_JUDGED:
+            text = "\n".join(line[:_LONGEST_JUDGED] for line in text.split("\n"))
         return redact(printable(text))  # In this order, or a colour code could hide a secret from the redactor.
 
     def clean(text: str, most_lines: int = 12) -> str:
@@ -108,7 +111,7 @@ def cleaned(report: Report) -> Report:
         cause=report.cause and one_line(report.cause),
         where=report.where and one_line(report.where),
         fix=report.fix and clean(report.fix),
-        notes=[clean(note) for note in report.notes],
+        notes=[clean(note) for note in report.notes[:_MOST_STACKS]],
         stacks=[
             {"title": one_line(each["title"]), "text": clean(each["text"], _LONGEST_STACK)}
             for each in report.stacks[:_MOST_STACKS]

@@ -11,6 +11,9 @@ import pytest
 import yaml
 
 from mlshim._cli.main import main
+from mlshim._reports import log_files
+from mlshim._reports.report import Report
+from mlshim._reports.text import report_text
 
 TRACEBACK = """\
 Traceback (most recent call last):
@@ -144,3 +147,73 @@ def test_an_endless_file_is_refused_within_the_limits():
     command = [sys.executable, "-m", "mlshim", "explain", "/dev/zero"]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap)
     assert done.returncode == 2 and "over 256 MiB" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+def test_awkward_input_below_the_limits_takes_little_time_and_memory(run_python):
+    source = r"""
+    import io, json, resource
+    resource.setrlimit(resource.RLIMIT_DATA, (300 * 10**6,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+    from mlshim._flags import values
+    from mlshim._reports import report, verdict
+    crash = "Current thread 0x1:\n  " + 'File "' * 15_000 + "\nrank : 1 (local_rank: 1) exitcode : -11\nJob failed"
+    for text in ("python" * 35_000, " " * 200_000 + "x", crash):
+        print(verdict.of_file(io.BytesIO(text.encode())).failed)
+    print(report.cleaned(report.Report("exit", "password=" * 400_000)).summary, values.is_number("9" * 100_000 + "x"))
+    """
+    done = run_python(source)
+    assert done.stdout.split() == ["False", "False", "True", "password=[redacted]", "False"], done.stderr
+
+
+def test_a_log_of_too_many_entries_is_refused(explain, monkeypatch):
+    monkeypatch.setattr(log_files, "_MOST_ENTRIES", len(LINES) - 1)
+    assert "entries: filter it" in explain(FORMS["CSV"], status=2)
+
+
+def ranks_traceback(rank, line, error):
+    lines = ["Traceback (most recent call last):", f'  File "/app/train.py", line {line}, in step', error]
+    return [f"[rank{rank}]: {each}" for each in lines]
+
+
+LOST = ranks_traceback(0, 97, "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:1")
+LATE = ranks_traceback(0, 97, "RuntimeError: Timed out waiting 1800000ms for recv operation to complete")
+
+
+def summary(status):
+    return [
+        "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ",
+        *("  rank      : 1 (local_rank: 1)", f"  exitcode  : {status} (pid: 70)"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "chief, worker, expected",
+    [
+        (LOST, ranks_traceback(1, 44, "KeyError: 'y'"), ("worker-0", 1, "train.py:44, in step", "KeyError: 'y'")),
+        (
+            LOST,
+            ["Current thread 0x01 (most recent call first):", '  File "/app/data.py", line 3 in load', *summary(-11)],
+            ("worker-0", 1, "data.py:3, in load", "It was killed by SIGSEGV"),
+        ),
+        (LATE + summary(-15), ["step 9 loss 0.5"], ("chief-0", 1, None, "It never reached the collective")),
+        (
+            ["step 9 loss 0.5"] * 400,
+            ["Traceback (most recent call last):", '  File "a.py", line 2, in <module>', "OwnError: no shard"],
+            ("worker-0", None, "a.py:2, in <module>", "OwnError: no shard"),
+        ),
+    ],
+    ids=["raises", "segfaults", "is-late", "others-train-on"],
+)
+def test_a_log_s_verdict_names_the_task_the_rank_the_line_and_the_error(explain, chief, worker, expected):
+    lines = [*(("chief-0", 1, line) for line in chief), *(("worker-0", 2, line) for line in worker)]
+    verdict = explain(json.dumps(entries(lines)), "--json")
+    assert (verdict["task"], verdict["rank"], verdict["where"]) == expected[:3]
+    assert verdict["headline"].startswith(expected[3])
+    assert all(each["standing"] == "echo" for each in verdict["reports"][1:])
+
+
+def test_the_log_of_a_job_under_mlshim_run_gives_its_report_s_verdict(explain):
+    report = Report("signal", "The trainer was killed by SIGSEGV", rank=3, where="a.py:1, in f", status=-11)
+    verdict = explain(f"step 1 loss 0.5\n{report_text(report)}", "--json")
+    assert (verdict["headline"], verdict["rank"], verdict["where"]) == (report.summary, 3, report.where)
