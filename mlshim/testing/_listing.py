@@ -36,7 +36,7 @@ class Page:
 
 
 def page(shelf: Shelf, request: Request, paging: Paging) -> Page:
-    if "matchGlob" in request.query:
+    if request.query.get("matchGlob"):  # gcsfuse sends an empty one.
         raise Refusal(400, "mlshim's local cloud does not support matchGlob")
     start, after_empty_page = _parse_token(request.query.get("pageToken"))
     if paging.empty_pages and not after_empty_page:
