@@ -91,15 +91,10 @@ def run_once(cloud: LocalCloud, disk: Path, runner: str, options: dict[str, Any]
         env = {**os.environ, **cloud.env, **SETTINGS.get(runner, {}), "TF_CPP_MIN_LOG_LEVEL": "3"}
         given = json.dumps({**options, "tensorflow": "TensorFlow" in runner})
         cloud.requests.clear()
-        with subprocess.Popen(
-            [sys.executable, *launcher, TRAINER, root, given], env=env, cwd=folder, stdout=-1
-        ) as child:
-            output = child.stdout.read()
-            _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{runner} failed at {options['work']}")
+        command = [sys.executable, *launcher, TRAINER, root, given]
+        output = subprocess.check_output(command, env=env, cwd=folder)
     read = sum(request.bytes_out for request in cloud.requests if request.op == "read")
-    counts = {"requests": len(cloud.requests), "MiB read": read / 2**20, "peak MiB": usage.ru_maxrss / 1024}
+    counts = {"requests": len(cloud.requests), "MiB read": read / 2**20}
     return {**json.loads(output.splitlines()[-1]), **counts}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import sys
 import time
 
@@ -33,6 +34,7 @@ def epochs(root, options):
         times.append(time.perf_counter() - started)
     yield "epochs", sum(times)
     yield "later", (times[1] + times[2]) / 2
+    yield "a worker's MiB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
 
 
 def timed(work):

@@ -13,6 +13,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from mlshim._core import environment
+
 HIDDEN = "[redacted]"
 
 Span = tuple[int, int]
@@ -76,7 +78,7 @@ _compiled = functools.cache(re.compile)
 # Replaced whole and never changed, so that no lock is needed: signal handlers and forked children log too.
 _known: frozenset[str] = frozenset()
 _noted: tuple[str, ...] = ()
-_variables: dict[object, object] = {}
+_variables: dict[str | bytes, str | bytes] = {}
 _words: list[str] = []
 
 
@@ -141,7 +143,7 @@ def remember(values: Iterable[str]) -> None:
 def _look() -> None:
     """Learn what has changed, as after `load_dotenv()`. What has been removed since stays a secret."""
     global _variables, _words
-    variables = getattr(os.environ, "_data", os.environ)  # Comparing this is a hundred times faster than decoding it.
+    variables = environment.undecoded()
     if variables != _variables or sys.argv != _words:
         raw, words = dict(variables), list(sys.argv)
         changed = {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items() - _variables.items()}

@@ -9,7 +9,7 @@ Any other bad value warns and falls back to its default, since it is not worth a
 import os
 import time
 
-from mlshim._core import notices
+from mlshim._core import environment, notices
 
 __all__: list[str] = []
 
@@ -28,7 +28,7 @@ JOB_VARIABLES = (
 
 
 def _text(name: str) -> str:
-    return os.environ.get(name, "").strip()
+    return (environment.get(name) or "").strip()
 
 
 def _seconds(name: str) -> float | None:

@@ -108,7 +108,7 @@ def _load(
         return load(io.BytesIO())  # NumPy refuses the encoding in its own words.
     header_limit = 2**64 if allow_pickle else max_header_size
     # A map needs all of the file, which is then fetched once.
-    copy = local_copy(file) if mmap_mode and not os.fsdecode(file).endswith(".npz") else None
+    copy = local_copy(file, shared=True) if mmap_mode and not os.fsdecode(file).endswith(".npz") else None
     stream: Any = open(copy.path, "rb") if copy else open_object(file, "rb", by_name=by_name)
     try:
         magic = stream.read(len(_NPY_MAGIC))

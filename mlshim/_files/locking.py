@@ -62,7 +62,7 @@ def _is_descriptor_of(reader: Any, fd: Any) -> bool:
 
 
 def unlock(owner: object) -> None:
-    if file := _lock_files.pop(owner, None):
+    if _lock_files and (file := _lock_files.pop(owner, None)):
         file.close()
 
 

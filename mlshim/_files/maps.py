@@ -33,7 +33,7 @@ class _HeldMap(NativeHold):
 def mapped(make: Callable[[str], Any], path: Any, mode: str, copy: Loan | None = None) -> Any:
     """The array that `make` gives for a local stand-in, which lasts for as long as its memory does."""
     if mode not in _WRITING:
-        copy = copy or local_copy(path)
+        copy = copy or local_copy(path, shared=True)
         array = make(copy.path)
         copy.keep_for(array._mmap)
         return array

@@ -115,11 +115,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
-def local_copy(path: AnyPath) -> cache.Loan:
+def local_copy(path: AnyPath, *, shared: bool = False) -> cache.Loan:
     """A path for native code that only reads, with the newest content. It lasts for as long as the result does."""
     store, url = locate(path)
     written = view.local_path(url)
-    return cache.Loan(written) if written else cache.lend(store, url)
+    return cache.Loan(written) if written else cache.lend(store, url, shared=shared)
 
 
 def store_whole(path: AnyPath, source: Source, *, by_name: bool) -> None:

@@ -155,7 +155,9 @@ _GFILE_ROWS = (
 
 def _marking_epochs(original: Function) -> Function:
     def __iter__(self: Any) -> Any:
-        return load("_mirror.loaders.begin_epoch")(original, self) if self.num_workers else original(self)
+        if not self.num_workers:
+            return original(self)
+        return load("_mirror.loaders.begin_epoch")(original, self, lambda: load("_files.descriptors.open_path"))
 
     return __iter__
 

@@ -13,7 +13,9 @@ Only `drafts/` and `queue/` hold what cannot be fetched again.
 
 from __future__ import annotations
 
+import _io
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -23,7 +25,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from mlshim._core import lifecycle, scratch
+from mlshim._core import environment, lifecycle, scratch
 from mlshim._core.urls import Url
 from mlshim._mirror import locks
 
@@ -32,15 +34,17 @@ _DISPOSABLE = ("names", "copies", "notes", "pages")
 _UNDER_PARENT = "mirror"
 # Processes that differ in one of these belong to different jobs, or mean different things by one URL.
 _SEPARATORS = (scratch.SHARED, "CLOUD_ML_JOB_ID", "STORAGE_EMULATOR_HOST", "https_proxy")
+_AS_STORED = [name.encode() if os.supports_bytes_environ else name.upper() for name in _SEPARATORS]
 
 on_first_join: list[Callable[[Area], object]] = []
 on_leaving: list[Callable[[Area], object]] = []
 
-_areas: dict[tuple[str | None, ...], Area] = {}
+_areas: dict[tuple[object, ...], Area] = {}
 _lock = threading.RLock()
 _started_ns = time.time_ns()
 
 
+@functools.lru_cache(maxsize=64)
 def key(url: object) -> str:
     """What stands for a URL in a file's name, so that no object's name can lead out of the folder."""
     return hashlib.sha256(str(url).encode(errors="surrogateescape")).hexdigest()[:32]
@@ -140,8 +144,8 @@ class Area:
 
     def get(self, name: str) -> bytes:
         try:
-            with open(f"{self.path}{os.sep}{name}", "rb", buffering=0) as file:
-                return file.read()
+            with _io.FileIO(f"{self.path}{os.sep}{name}") as file:
+                return file.readall()
         except OSError:
             return b""
 
@@ -209,11 +213,11 @@ _is_in_memory: dict[int, bool] = {}
 
 def current() -> Area:
     """This process's place in the mirror."""
-    separators = (*map(os.environ.get, _SEPARATORS), tempfile.tempdir)
+    separators = (*map(environment.undecoded().get, _AS_STORED), tempfile.tempdir)
     found = _areas.get(separators)
     if found is None:
         with _lock:
-            found = _areas.get(separators) or _find(separators[:-1])
+            found = _areas.get(separators) or _find(tuple(map(os.environ.get, _SEPARATORS)))
             _areas[(*separators[:-1], tempfile.tempdir)] = found
     if not found._held:
         with contextlib.suppress(OSError):

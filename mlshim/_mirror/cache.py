@@ -41,7 +41,7 @@ def _look(store: Store, url: Url, *, known: Entry | None = None, explain: bool =
     answer = known or freshness.answer(url, "read")
     if answer and (copy := copies.find(place, key, answer.generation)):
         activity.read(url)
-        prefetch.note_read(url, copy.size)
+        prefetch.note_read(url, copy.size, listed=known is None)
         return copy
     generation = copies.latest(place, key)
     with contextlib.nullcontext() if generation else copies.claim(place, key, _FIRST_REQUEST_SECONDS):
@@ -207,9 +207,16 @@ _recent: deque[Loan] = deque(maxlen=1024)
 _last_oversized: Loan | None = None  # A loop may map one file for each batch, however small the cache is.
 
 
-def lend(store: Store, url: Url) -> Loan:
+_shared: dict[Url, tuple[str, Loan]] = {}
+
+
+def lend(store: Store, url: Url, *, shared: bool = False) -> Loan:
+    """A caller who puts nothing beside the file may share its folder with earlier ones, which is quicker."""
     global _last_oversized
     found, place = _look(store, url), area.current()
+    if isinstance(found, Copy) and shared and (earlier := _shared.get(url)) and earlier[0] == found.path:
+        found.file.close()
+        return earlier[1]
     place.join()
     os.mkdir(folder := place.temporary())
     loan = Loan(os.path.join(folder, area.file_name(url)))
@@ -217,6 +224,10 @@ def lend(store: Store, url: Url) -> Loan:
     weakref.finalize(loan, _take_back, os.getpid(), folder, area.key(url) if oversized else None).atexit = False
     if isinstance(found, Copy):
         _link(found, loan.path)
+        if shared:
+            if len(_shared) >= 8:
+                _shared.clear()
+            _shared[url] = found.path, loan
     elif _can_keep(store, found):
         if oversized:
             _last_oversized = None
@@ -322,8 +333,10 @@ class _Filling(Snapshot):
 
 
 def _note_change(url: Url, _: bool) -> None:
+    _shared.pop(url, None)
     stored = changes.last_stored(url)
     copies.evict(area.current(), area.key(url), unless=stored.generation if stored else 0)
 
 
 changes.listeners.append(_note_change)
+lifecycle.after_fork(_shared.clear)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mlshim._core import lifecycle
+from mlshim._core import identity, lifecycle
 from mlshim._mirror import area
 from mlshim._mirror.area import Area
 
@@ -29,10 +29,17 @@ def _torch_workers(data: Any) -> int:
 _LOADERS: dict[str, Callable[[Any], int]] = {"torch.utils.data": _torch_workers}
 
 
+_found = (0, 0)  # A process, and its answer. A worker stays one.
+
+
 def workers() -> int:
+    global _found
+    if _found[0] == os.getpid():
+        return _found[1]
     for name, count in _LOADERS.items():
         if (module := sys.modules.get(name)) and lifecycle.in_multiprocessing_child() and (found := count(module)):
-            return found * int(os.environ.get("LOCAL_WORLD_SIZE", "").strip() or 1)
+            _found = os.getpid(), found * (identity.number("LOCAL_WORLD_SIZE") or 1)
+            return _found[1]
     return 0
 
 
@@ -45,13 +52,14 @@ def epoch(place: Area) -> float:
     return float(place.noted("notes/epoch") or 0)
 
 
-def begin_epoch(original: Callable[[Any], Any], loader: Any) -> Any:
-    """Joining the mirror also keeps the cache from going with the epoch's workers."""
+def begin_epoch(original: Callable[[Any], Any], loader: Any, preload: Callable[[], object]) -> Any:
+    """Joining the mirror keeps the cache from going with the workers. `preload` imports what each of them would."""
     place = area.current()
     place.note("notes/epoch", str(time.monotonic()))
     if not place.names("pages"):
         return original(loader)
     from mlshim._mirror import pages
 
+    preload()
     with pages.relisting(place):
         return original(loader)

@@ -1,6 +1,6 @@
 """Pages of a bucket's listing, fetched once for the machine where they spare more requests than they cost.
 
-A page covers a range of names. Its file is searched, and never loaded, so a worker's memory does not grow with the
+A page covers a range of names. Its file is searched, and few are held, so a worker's memory does not grow with the
 data set. Its lines are `name CR size time generation`, since no name holds a line break.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import json
 import os
 import time
@@ -59,6 +60,7 @@ class _Uncovered:
 
 
 _index: tuple[object, list[Range]] = (None, [])
+_counted: dict[str, tuple[float, int]] = {}
 _uncovered: dict[tuple[str, str, str], _Uncovered] = {}
 
 
@@ -91,7 +93,16 @@ class _Page(NamedTuple):
 
 
 def _read(place: Area, where: Range) -> _Page:
-    data = place.get(f"pages/{where.name}")
+    try:
+        about = os.lstat(f"{place.path}/pages/{where.name}")
+    except OSError:
+        return _Page(0.0, 0, "", b"")
+    return _parsed(place, where.name, about.st_ino, about.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(place: Area, name: str, *_version: int) -> _Page:
+    data = place.get(f"pages/{name}")
     begun, idle, stop = data[: data.index(b"\n")].decode().split("\r") if data else ("0", "0", "")
     return _Page(float(begun), int(idle), stop, data)
 
@@ -133,7 +144,10 @@ def look_up(place: Area, url: Url, since: float) -> Listed | None:
             if had and _read(place, where).begun <= since and uses(place, where) >= HOT:
                 _list(place, where)
         page = _read(place, where)
-    _count_use(place, where)
+    begun, count = _counted.get(where.name, (0.0, 0))
+    if begun != page.begun or count < HOT or page.begun <= since:  # More would tell nobody anything.
+        _counted[where.name] = page.begun, count * (begun == page.begun) + 1
+        _count_use(place, where)
     return Listed(page.find(url.name), page.begun) if page.begun > since else None
 
 
@@ -220,7 +234,7 @@ def relisting(place: Area) -> Iterator[None]:
 
     The threads start only after the block, since a fork could catch one with a lock of the C library's.
     """
-    from mlshim._storage import objects  # noqa: F401 (or each new worker would import the client again)
+    from mlshim._storage import gcs  # noqa: F401 (or each new worker would import the client again)
 
     taken: list[tuple[Range, int, int]] = []
     for where in ranges(place):

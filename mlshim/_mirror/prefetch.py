@@ -31,14 +31,15 @@ _next_try = 0.0
 _running = threading.Lock()
 
 
-def note_read(url: Url, size: int) -> None:
-    """An object has been read whole."""
+def note_read(url: Url, size: int, *, listed: bool = False) -> None:
+    """An object has been read whole, maybe on the word of a page."""
     global _last, _next_try
-    if size < _LARGE and not freshness.is_relaxed():
+    if size < _LARGE and not listed and not freshness.is_relaxed():
         return
     place, suffix = area.current(), _suffix(url.name)
     _last, _largest[suffix] = url, max(size, _largest.get(suffix, 0))
-    pages.note_use(place, url, loaders.workers())
+    if not listed:
+        pages.note_use(place, url, loaders.workers())
     if time.monotonic() >= _next_try and pages.ranges(place) and _running.acquire(blocking=False):
         _next_try = time.monotonic() + _PAUSE_SECONDS
         if not any(_unfinished(place)) or not start_thread(lambda: _run(place), "prefetch", Role.SIDE):

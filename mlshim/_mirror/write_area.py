@@ -11,7 +11,7 @@ import contextlib
 import os
 import zlib
 
-from mlshim._core import lifecycle, notices
+from mlshim._core import environment, lifecycle, notices
 from mlshim._mirror import locks
 
 LINK = "gs:"
@@ -24,7 +24,7 @@ _visited: str | None = None  # The link in a later working directory, which goes
 
 
 def path() -> str | None:
-    return os.environ.get(_VARIABLE)
+    return environment.get(_VARIABLE)
 
 
 def _prefix() -> str:

@@ -113,7 +113,10 @@ class Uploads:
                 if total is not None and total < upload.size:
                     raise Refusal(400, f"Invalid request. {upload.size} byte(s) are uploaded, more than {total}.")
                 if total != upload.size:
-                    return Reply(308, {"Range": f"bytes=0-{upload.size - 1}"} if upload.size else {})
+                    received = {"Range": f"bytes=0-{upload.size - 1}"} if upload.size else {}
+                    if request.headers.get("X-GUploader-No-308") == "yes":  # Go's client would take it for a redirect.
+                        return Reply(200, {**received, "X-Http-Status-Code-Override": "308"})
+                    return Reply(308, received)
                 content, upload.parts = concatenate(upload.parts), []
                 try:
                     upload.outcome = self._finish(request, upload, content)
