@@ -55,6 +55,8 @@ _CALLS = (
     ("lightgbm.basic", "Booster.__init__", "read", "model_file", 3),
     ("lightgbm.basic", "Booster.predict", "read", "data", 1),
     ("lightgbm.basic", "Dataset.__init__", "read_lightgbm_data", "data", 1),
+    ("catboost.core", "CatBoost.save_model", "write", "fname", 1),
+    ("catboost.core", "CatBoost.load_model", "read", "fname", 1),
     ("faiss", "write_index write_index_binary write_VectorTransform", "write", "fname", 1),
     ("faiss", "read_index read_index_binary read_VectorTransform", "read", "fname", 0),
     ("soundfile", "write", "write", "file", 0),
@@ -144,12 +146,19 @@ def _polars_sink(original: Function) -> Function:
 _closing = once_loaded("_files.uses.closing")
 
 
-def _arrow_file(original: Any) -> Function:
-    """A native class's `close` cannot be replaced, so a file in a bucket gets a subclass."""
-    remote = _by_mode("path", 0)(type(original.__name__, (original,), {"close": _closing(original.close)}))
-    return lambda path, *args, **options: (remote if is_gs(path) else original)(path, *args, **options)
+def _handle(name: str) -> Factory:
+    """For a native class that takes a path and a mode. Its `close` cannot be replaced, so a bucket gets a subclass."""
+
+    def factory(original: Any) -> Function:
+        remote = _by_mode(name, 0)(type(original.__name__, (original,), {"close": _closing(original.close)}))
+        return lambda *args, **options: (remote if is_gs(args[0] if args else options.get(name)) else original)(
+            *args, **options
+        )
+
+    return constructor(factory)
 
 
+_lmdb_read, _av_read = _use("read_later", "path"), _use("read", "file")
 _cv_read, _cv_write = _use("read_if_there", "filename"), _use("keep_writing", "filename")
 _CV_STORAGE = {1: _cv_write, 2: _use("keep_editing", "filename")}  # By WRITE and APPEND.
 _ARROW_FILE_SYSTEM = unless("filesystem", 1, route("_files.arrow.resolve"))
@@ -182,7 +191,10 @@ FILES: tuple[Row, ...] = (
         constructor(by_argument("flags", 1, lambda flags: _CV_STORAGE.get((flags or 0) & 3, _cv_read))),
     ),
     *_rows("pyarrow", "memory_map", _by_mode("path", 0)),
-    Patch("pyarrow", "OSFile", constructor(_arrow_file)),
+    Patch("pyarrow", "OSFile", _handle("path")),
+    Patch("netCDF4", "Dataset", _handle("filename")),
+    *_rows("lmdb", "open", constructor(by_argument("readonly", 3, lambda readonly: _lmdb_read if readonly else None))),
+    *_rows("av", "open", by_argument("mode", 1, lambda mode: _av_read if mode in (None, "r") else None)),
     *_rows("pyarrow.fs", "_resolve_filesystem_and_path", _ARROW_FILE_SYSTEM),
     # If it failed, it would remove the older object.
     *_rows("pyarrow.parquet.core", "write_table", unless("filesystem", _KEYWORD_ONLY, _use("write", "where", 1))),

@@ -6,8 +6,11 @@ Run as a script, it plays one half of the named cases under `install()`, on a di
 import io
 import json
 import os
+import shutil
 import sys
+import tempfile
 import traceback
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +89,34 @@ def lightgbm_model(root, saving):
         return lightgbm.train(options, lightgbm.Dataset(X, Y), 2).save_model(f"{root}/model.txt") and None
     data = [lightgbm.Dataset(f"{root}/data.{kind}", params=options).construct() for kind in ("csv", "bin")]
     return lightgbm.Booster(model_file=f"{root}/model.txt").predict(X), data[0].get_weight(), data[1].num_data()
+
+
+@case("catboost")
+def catboost_model(root, saving):
+    import catboost
+
+    model = catboost.CatBoostRegressor(iterations=2, verbose=0, allow_writing_files=False)
+    return model.fit(X, Y).save_model(f"{root}/m.cbm") if saving else model.load_model(f"{root}/m.cbm").predict(X)
+
+
+@case("lmdb", "netCDF4", "av")
+def data_sets(root, saving):
+    import av
+    import lmdb
+    import netCDF4
+
+    if saving:
+        with tempfile.TemporaryDirectory() as local:
+            with lmdb.open(local) as database, database.begin(write=True) as transaction:
+                transaction.put(b"key", b"value")
+            shutil.copytree(local, f"{root}/db")
+        with wave.open(f"{root}/a.wav", "wb") as sound:
+            sound.setparams((1, 2, 8000, 0, "NONE", ""))
+            sound.writeframes(bytes(200))
+        with netCDF4.Dataset(f"{root}/a.nc", "w") as data:
+            return len(data.createDimension("x", 2))
+    with lmdb.open(f"{root}/db", readonly=True).begin() as transaction, netCDF4.Dataset(f"{root}/a.nc") as data:
+        return transaction.get(b"key"), list(data.dimensions), next(av.open(f"{root}/a.wav").decode()).samples
 
 
 @case("faiss")
