@@ -32,9 +32,10 @@ _TEXTS = ("textPayload", "jsonPayload.message", "protoPayload.status.message")
 _TASK = "resource.labels.task_name"
 _FIELD = "(?:textPayload|jsonPayload|protoPayload|insertId)"
 _JSON_START = re.compile(r'\s*(?=\S)(?:\{\s*"entries":\s*(?=\S))?\[?(?=\s*\{\s*")')
-_JSON_GAP = re.compile(r"[\s,\]\[]*")
+_JSON_GAP = re.compile(r"[\s,\]\[`]*")
 _JSON_NEXT = re.compile(r"\n {0,4}\{")
-_CSV_HEADER = re.compile(r'(?:([,;\t])|^)"?(?:textPayload|jsonPayload\.message)"?(?:([,;\t])|$)')
+_CSV_HEADER = re.compile(r'(?i)(?:([,;\t])|^)[ "]{0,3}(?:text.?Payload|json.?Payload.message)[ "]{0,3}(?:([,;\t])|$)')
+_PREFACE = re.compile(r"(?:.{0,500}\n){1,5}?(?=\[\n|\[\{)")  # A warning of gcloud's, say, or a Markdown fence.
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d{1,9})? ?(?:([+-]\d\d):?(\d\d))?")
 # What `gcloud ai custom-jobs stream-logs` puts before each line.
 _STREAMED = re.compile(r"[A-Z]{4,9}\s{1,8}(\d{4}-\d\d-\d\d [\d:]{8} [+-]\d{4})\s{1,8}([\w-]{1,63})(?:\t{1,2}| |$)")
@@ -101,9 +102,11 @@ def of_file(file: IO[bytes]) -> Log:
         raise ValueError("it is UTF-16, as PowerShell's `>` writes: save it as UTF-8")
     if head.startswith(("\x1f\ufffd\x08", "PK\x03\x04")):
         raise ValueError("it is compressed: unpack it first")
+    if (preface := _PREFACE.match(head)) and _is_json(head[preface.end() :]) and not _is_json(head):
+        head = head[preface.end() :]
     blocks = itertools.chain([head], iter(lambda: stream.read(_LONGEST_ENTRY), ""))
     lines = itertools.chain(io.StringIO(head), iter(lambda: stream.readline(_LONGEST_ENTRY), ""))
-    if _JSON_START.match(head) and re.search(f'"{_FIELD}" ?:', head):
+    if _is_json(head):
         return of_entries(_json_entries(blocks))
     if re.match(r"\s*(?:---\s|\w+:\s)", head) and re.search(f"^{_FIELD}:", head, re.MULTILINE):
         return of_entries(_yaml_entries(lines))
@@ -111,6 +114,10 @@ def of_file(file: IO[bytes]) -> Log:
         if header := _CSV_HEADER.search(line):
             return of_entries(_csv_entries(itertools.islice(lines, skipped, None), header[1] or header[2] or ","))
     return of_text("".join(deque(blocks, maxlen=_KEPT_CHARACTERS // _LONGEST_ENTRY + 1)))
+
+
+def _is_json(head: str) -> bool:
+    return bool(_JSON_START.match(head) and re.search(f'"{_FIELD}" ?:', head))
 
 
 class _Bounded(io.RawIOBase):
@@ -184,7 +191,10 @@ def _json_entries(blocks: Iterator[str]) -> Iterator[dict[str, Any] | None]:
 
 def _csv_entries(lines: Iterable[str], delimiter: str) -> Iterator[dict[str, str] | None]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ENTRY))
-    rows = csv.reader((line.replace("\0", "") for line in _short_rows(lines)), delimiter=delimiter)
+    rows = csv.reader(
+        (line.replace("\0", "") for line in _short_rows(lines)), delimiter=delimiter, skipinitialspace=True
+    )
+    known = {_letters(name): name for name in (*_TEXTS, _TASK, "timestamp")}
     names: list[str] = []
     while True:
         try:
@@ -197,7 +207,12 @@ def _csv_entries(lines: Iterable[str], delimiter: str) -> Iterator[dict[str, str
             if names:
                 yield dict(zip(names, row, strict=False))
             else:
-                names = [name.strip() for name in row]
+                names = [known.get(_letters(name), "") for name in row]
+
+
+def _letters(name: str) -> str:
+    """A column's name, however a spreadsheet's user has spelled it."""
+    return re.sub("[^a-z]", "", name.lower())
 
 
 def _short_rows(lines: Iterable[str]) -> Iterator[str]:

@@ -64,6 +64,8 @@ FORMS = {
     "a sink's lines": "\n".join(map(json.dumps, entries())),
     "CSV": as_csv(entries()[::-1]),
     "CSV from a spreadsheet": "Logs\r\n\r\n" + as_csv(entries(), delimiter=";"),
+    "CSV with a retyped header": as_csv(entries()).replace("jsonPayload.message", " Json Payload Message "),
+    "JSON in a fence": f"WARNING: an update is available\n```json\n{json.dumps(entries(), indent=2)}\n```\n",
 }
 
 
@@ -84,6 +86,7 @@ def explain(tmp_path, capsys):
 def test_each_form_gives_the_same_verdict(explain, form, encoding):
     verdict = explain(FORMS[form].encode(encoding), "--json")
     assert (verdict["known_cause"], verdict["failed"], verdict["unreadable"]) == ("missing-module", True, [])
+    assert (verdict["task"], verdict["where"]) == ("workerpool0-0", "train.py:9, in <module>")
     assert verdict["exits"] == [{"status": 1, "task": "workerpool0-0", "out_of_memory": False}]
 
 

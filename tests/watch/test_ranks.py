@@ -49,12 +49,17 @@ def judged(trainer):
 @pytest.mark.parametrize(
     "fault, victim, words",
     [
-        ("{}['target']", False, "train.py:4: KeyError: 'target'"),
-        ("atexit.register(time.sleep, 600); {}['target']", True, "train.py:4: KeyError: 'target'"),
+        pytest.param("{}['target']", False, "train.py:4: KeyError: 'target'", marks=pytest.mark.slow),
+        pytest.param(
+            "atexit.register(time.sleep, 600); {}['target']",
+            True,
+            "train.py:4: KeyError: 'target'",
+            marks=pytest.mark.slow,
+        ),
         ("try: {}['target']\n    finally: time.sleep(600)", True, "train.py:4: KeyError: 'target'"),
         ("ctypes.string_at(0)", False, "train.py:4: The trainer was killed by SIGSEGV"),
-        ("os.kill(os.getpid(), 9)", False, "The trainer was killed by SIGKILL"),
-        ("sys.exit(3)", False, "exited with status 3"),
+        pytest.param("os.kill(os.getpid(), 9)", False, "The trainer was killed by SIGKILL", marks=pytest.mark.slow),
+        pytest.param("sys.exit(3)", False, "exited with status 3", marks=pytest.mark.slow),
     ],
     ids=["raises", "slow-exit", "slow-finally", "segfault", "killed", "exits"],
 )
