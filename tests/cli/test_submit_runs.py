@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import textwrap
 
 import pytest
 from local_service import serving
-from support import wheels
+from support import google_clients, rehearsals, wheels
 
 JOB = ("--region", "us-central1", "--job-dir", "gs://b/job", "--image", "own")
 WORDS = ["--n", "", "a b,c", "--", "é\n'\"", "$(HOME) $$ ${local_rank}", "--help"]
@@ -132,9 +133,29 @@ def test_ctrl_c_in_the_rehearsal_submits_nothing(start, local_cloud):
 
 
 @pytest.mark.slow
-def test_a_rehearsal_of_the_command_finds_a_model_that_would_be_lost_and_submits_nothing(local_cloud, tmp_path):
+@pytest.mark.parametrize(("in_script", "said"), [(False, "model.pt"), (True, "only on the local disk")])
+def test_a_rehearsal_of_the_command_finds_a_model_that_would_be_lost(local_cloud, tmp_path, in_script, said):
     (tmp_path / "train.py").write_text("open('model.pt', 'wb').write(bytes(5000))")
-    command = [sys.executable, "-m", "mlshim", "rehearse", "mlshim", "submit", *JOB, "train.py"]
+    words = ["mlshim", "submit", *JOB, "train.py"]
+    if in_script:
+        rehearsals.need_namespaces()
+        (tmp_path / "go.sh").write_text(shlex.join([sys.executable, "-m", *words]))
+        words = ["sh", "go.sh"]
+    command = [sys.executable, "-m", "mlshim", "rehearse", *words]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "model.pt" in done.stdout.partition("FAIL")[2], done.stdout + done.stderr
+    assert done.returncode == 1 and said in done.stdout.partition("FAIL")[2], done.stdout + done.stderr
     assert not local_cloud.requests
+
+
+@pytest.mark.slow
+def test_googles_sdk_knows_every_field_of_the_job(start):
+    options = "--machine g2-standard-24 --replicas 2 --disk 200 --spot --timeout 2h --env A=1 --service-account a@b"
+    with start({"train.py": ""}, *options.split(), "--dry-run", "train.py", *WORDS) as process:
+        body = process.communicate()[0]
+    source = (
+        "import sys; from google.cloud.aiplatform_v1 import CustomJob as J; print(J.to_json(J.from_json(sys.argv[1])))"
+    )
+    spec = json.loads(subprocess.check_output(google_clients.isolated(google_clients.sdk_python(), "-c", source, body)))
+    pool = spec["jobSpec"]["workerPoolSpecs"][1]
+    assert spec["jobSpec"]["scheduling"]["timeout"] == "7200s"
+    assert (pool["containerSpec"]["args"], pool["diskSpec"]["bootDiskSizeGb"]) == (WORDS, 200)
