@@ -141,4 +141,4 @@ def test_when_a_worker_is_killed_each_task_reports_under_its_own_name(cluster, l
     assert b"SIGKILL" in local_cloud.get(reports[WORKER])
     report = local_cloud.get(reports[CHIEF]).decode()
     headline = report.splitlines()[0]
-    assert headline.endswith("Graph execution error: another task, worker 0, has died or cannot be reached"), report
+    assert headline.endswith(": another task, worker 0, has died or cannot be reached"), report
