@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import email
 import os
+import re
 import shutil
 import tarfile
 import zipfile
@@ -27,7 +28,8 @@ _LARGE = 1 << 20
 @dataclass(frozen=True)
 class Package:
     path: Path
-    name: str
+    name: str | None
+    """None for a folder that was packed with tar, as Google's samples do: only its setup.py can tell."""
     requires: tuple[Requirement, ...]
     requires_python: str
     builds_in_image: bool
@@ -75,10 +77,12 @@ def _mirror(folder: Path, mirror: Path) -> None:
 def inspect(path: Path) -> Package:
     try:
         files = _metadata_files(path)
-        headers = email.message_from_bytes(files.get("METADATA") or files["PKG-INFO"])
-        name = canonicalize_name(headers["Name"] or "")
-    except (OSError, EOFError, KeyError, tarfile.TarError, zipfile.BadZipFile):
-        raise UserError(f"{path.name} is not a Python package: give a .whl, or the .tar.gz of an sdist") from None
+        headers = email.message_from_bytes(files.get("METADATA") or files.get("PKG-INFO") or b"")
+    except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile):
+        files = {}
+    if not files:
+        raise UserError(f"{path.name} is not a Python package: give a .whl, or the .tar.gz of an sdist")
+    name = canonicalize_name(headers["Name"]) if re.fullmatch(r"[\w.-]+", headers["Name"] or "") else None
     requires = []
     for text in headers.get_all("Requires-Dist", ()):
         try:
@@ -92,7 +96,7 @@ def inspect(path: Path) -> Package:
 def _metadata_files(path: Path) -> dict[str, bytes]:
     def wanted(member: str) -> bool:
         parts = PurePosixPath(member).parts
-        return len(parts) == 2 and parts[1] in ("METADATA", "PKG-INFO", "pyproject.toml")
+        return len(parts) in (1, 2) and parts[-1] in ("METADATA", "PKG-INFO", "pyproject.toml", "setup.py")
 
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

@@ -96,7 +96,7 @@ def gather(spec: JobSpec, environment: Environment, packages: Sequence[Package],
     tops = {entry[-1].partition(".")[0] for entry in entries if entry}
     source = spec.package_path
     tops |= {source.name} if source else set()
-    installed = [environment.files_of(package.name) for package in packages if package.name != "mlshim"]
+    installed = [environment.files_of(package) for package in packages if package.name != "mlshim"]
     files = [
         file
         for each in installed

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
@@ -66,9 +67,17 @@ class Environment:
     def provides(self, name: str) -> bool:
         return any(metadata.distributions(name=name, path=list(map(str, [self.site, *self.image_sites]))))
 
-    def files_of(self, name: str) -> list[str]:
+    def files_of(self, package: Package) -> list[str]:
         """What one of the job's packages installed, relative to `site`."""
-        found = metadata.distributions(name=name, path=[str(self.site)])
+
+        def origin(each: metadata.Distribution) -> str:
+            return unquote(json.loads(each.read_text("direct_url.json") or "{}").get("url", ""))
+
+        found = (
+            each
+            for each in metadata.distributions(path=[str(self.site)])
+            if origin(each).endswith(f"/{package.path.name}")
+        )
         return [str(file) for each in found for file in each.files or () if file.parts[0] != ".."]
 
 
@@ -175,8 +184,9 @@ def install_code_only(environment: Environment, packages: Sequence[Package]) -> 
 
 
 def _build_words(package: Package, environment: Environment) -> list[str]:
-    in_image = package.builds_in_image and environment.provides("setuptools")
-    return ["--no-build-isolation-package", package.name] if in_image else []
+    if not package.builds_in_image or not environment.provides("setuptools"):
+        return []
+    return ["--no-build-isolation-package", package.name] if package.name else ["--no-build-isolation"]
 
 
 def install_job(

@@ -120,6 +120,7 @@ def _environment(buckets: SeededBuckets, folder: Path) -> dict[str, str]:
         **cluster.cloud_variables(buckets.cloud),
         "PATH": os.pathsep.join([str(folder / "bin"), *os.get_exec_path()]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "python"), kept.get("PYTHONPATH")])),
+        "PIP_RETRIES": "0",  # Notebooks begin by upgrading the SDK, and go on if they cannot.
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(folder / "tmp"),
         stand_in.VARIABLE: json.dumps({"folder": str(folder), "gcloud": shutil.which("gcloud")}),

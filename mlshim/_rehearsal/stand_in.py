@@ -47,7 +47,8 @@ def main() -> None:
         calls.write(json.dumps({"kind": kind, "words": [tool, *words], "cwd": os.getcwd()}) + "\n")
     if kind == "submits":
         signal.pause()  # The rehearsal ends the script here.
-    print(f"mlshim rehearse: `{' '.join([tool, *words[:2]])} ...` is not run", file=sys.stderr)
+    command = " ".join([tool, *words[: 2 if tool == "gcloud" else 1]])
+    print(f"mlshim rehearse: `{command} ...` is not run", file=sys.stderr)
     sys.exit(kind == "lacking")
 
 

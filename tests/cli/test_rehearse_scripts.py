@@ -137,3 +137,14 @@ def test_real_gcloud_in_a_script_uploads_to_the_local_cloud(project):
     script = f"IMAGE=mine\n{google_clients.gcloud()} storage cp go.sh gs://bucket/\n{SUBMIT} --command=python,task.py"
     project.write({"go.sh": script, "task.py": "import store\nassert b'IMAGE' in store.get('gs://bucket/go.sh')"})
     assert project.rehearse("sh", "go.sh").status == 0
+
+
+@pytest.mark.slow
+def test_a_folder_that_was_packed_with_tar_is_a_package_as_it_is_to_pip(project):
+    project.write(
+        {"own/setup.py": "import setuptools\nsetuptools.setup(packages=['mine'])", "own/mine/__init__.py": ""}
+    )
+    project.write({"own/mine/task.py": "def later():\n    import cPickle"})
+    line = "gcloud ai-platform jobs submit training j --module-name mine.task --packages own.tar.gz"
+    result = project.rehearse("sh", "-c", f"tar czf own.tar.gz own && {line} --staging-bucket gs://bucket")
+    assert result.status == 0 and "(at mine/task.py:2)" in result.report
