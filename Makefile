@@ -28,6 +28,8 @@ test-slow: .venv/.libraries .venv-google/.ready
 test-image test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python $(COMPILE)
 	.venv-$*/bin/python $(PYTEST) -m 'not slow'
+	test ! -d .venv-$*/upgraded || PYTHONPATH=$(CURDIR)/.venv-$*/upgraded .venv-$*/bin/python $(PYTEST) -m 'not slow' \
+		tests/storage/test_errors.py tests/logs/test_selftest.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -63,13 +65,19 @@ benchmarks: .venv/.benchmarks
 	$(BIN)/python $(PIP) -r requirements/benchmarks.txt
 	touch $@
 
-# The diff fails if installing mlshim with the documented pin changed a package that the image had.
+# One package at a time, as the service installs them: mlshim, and then a trainer with the documented pin. The diff
+# fails if that changed more of the image than the manual says. The two packages that it does change are set aside in
+# `upgraded` for some of the tests, and put back for the others, since `mlshim submit` leaves them as they are.
 .venv-image/.ready: pyproject.toml requirements/image.txt requirements/test.txt
 	$(PYTHON_IMAGE) -m venv --clear $(@D)
 	$(@D)/bin/python $(PIP) -r requirements/image.txt
-	$(@D)/bin/python -m pip freeze > $(@D)/before.txt
-	$(@D)/bin/python $(PIP) -e . protobuf==3.20.3 google-cloud-storage google-cloud-logging
+	$(@D)/bin/python -m pip freeze | grep -Ev '^(google-api-core|requests)==' > $(@D)/before.txt
+	$(@D)/bin/python $(PIP) -e .
+	$(@D)/bin/python $(PIP) protobuf==3.20.3 google-cloud-storage google-cloud-logging
+	$(@D)/bin/python -m pip check
 	$(@D)/bin/python -m pip freeze | grep -Fxf $(@D)/before.txt | diff $(@D)/before.txt -
+	$(@D)/bin/python $(PIP) --target $(@D)/upgraded --no-deps \
+		$$($(@D)/bin/python -m pip freeze | grep -E '^(google-api-core|requests)==')
 	$(@D)/bin/python $(PIP) -e '.[testing]' -r requirements/test.txt -r requirements/image.txt
 	touch $@
 

@@ -38,6 +38,8 @@ _LISTED = {
 }
 # The newest release that Google lists, and the end of its availability. That of each older one came before.
 _LAST = {"tensorflow": ((2, 17), datetime.date(2026, 7, 11)), "torch": ((2, 4), datetime.date(2026, 7, 24))}
+# Earlier releases state no bound, and break on it.
+_FIRST_FOR_NUMPY_2 = {"tensorflow": (2, 18), "torch": (2, 3), "scikit-learn": (1, 5), "xgboost": (2, 1)}
 _BUILD_TOOLS = ("setuptools", "wheel; python_version < '3.8'")
 
 
@@ -136,6 +138,7 @@ def describe(spec: JobSpec, listing: str | None, added: Sequence[str], other: st
 def _contents(framework: str, major: int, minor: int) -> list[str]:
     known = _KNOWN.get((framework, f"{major}.{minor}"))
     guessed = [f"{framework}=={major}.{minor}.*", "google-cloud-storage"]
+    guessed += ["numpy<2"] * ((major, minor) < _FIRST_FOR_NUMPY_2[framework])
     if framework == "tensorflow" and (major, minor) < (2, 10):
         guessed.append("protobuf<3.21")  # These releases don't state the bound, and fail to import without it.
     # Later releases have no pkg_resources, which every prebuilt image has.

@@ -67,6 +67,12 @@ class Environment:
     def provides(self, name: str) -> bool:
         return any(metadata.distributions(name=name, path=list(map(str, [self.site, *self.image_sites]))))
 
+    def pins(self) -> list[pip_files.Entry]:
+        """What is there now, as constraints."""
+        found = metadata.distributions(path=list(map(str, [*self.image_sites, self.site])))
+        versions = {canonicalize_name(each.metadata["Name"]): each.version for each in found}
+        return [pip_files.entry(f"{name}=={version}", "") for name, version in versions.items()]
+
     def files_of(self, package: Package) -> list[str]:
         """What one of the job's packages installed, relative to `site`."""
 

@@ -127,7 +127,7 @@ class _Job:
         scanned = judge_code.scan(spec, made.executable, code, scratch)
         if layer and (listed := [image.listed[name] for name in sorted(scanned.missing & set(image.listed))]):
             try:
-                environment.install_wanted(made, "the image", pip_files.read_words(listed, "the image"))
+                environment.install_wanted(made, "the image", dataclasses.replace(pip_files.read_words(listed, "the image"), constraints=made.pins()))
             except Stopped as stop:
                 raise Stopped(
                     limit(stop.finding.cause, "Give versions that exist here with --image-package.")

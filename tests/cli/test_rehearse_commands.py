@@ -200,6 +200,7 @@ def test_a_large_cluster_is_cut_down_and_says_so_unless_workers_is_given():
         (ONE_POOL.replace("tf-cpu.2-17.py310", "tf-gpu.2-8"), "3.7", {"tensorflow==2.8.*", "protobuf<3.21"}),
         (ONE_POOL.replace("tf-cpu.2-17.py310", "tf-tpu.2-15.cp310"), "3.10", {"tensorflow==2.15.*"}),
         (ONE_POOL.replace("tf-cpu.2-17.py310", "sklearn-cpu.1-6"), None, {"scikit-learn==1.6.*"}),
+        (ONE_POOL.replace("tf-cpu.2-17.py310", "xgboost-cpu.1-1"), None, {"xgboost==1.1.*", "numpy<2"}),
         (f"{STAGED} --runtime-version 2.11", "3.7", {"tensorflow==2.11.*"}),
         (f"{STAGED} --runtime-version 1.4", "2.7", {"tensorflow==1.4.*"}),
         (f"{STAGED} --master-image-uri {TF}", "3.10", {"tensorflow==2.17.1"}),

@@ -214,12 +214,13 @@ def test_a_trial_must_report_under_the_studys_tag(project, tag):
 
 
 @pytest.mark.slow
-def test_what_google_lists_for_an_image_may_be_imported(project, tmp_path):
-    for name, version in (("tensorflow", "2.15.0"), ("google-cloud-storage", "2.0"), ("pandas", "2.0")):
+def test_what_google_lists_for_an_image_may_be_imported_and_changes_nothing_else_there(project, tmp_path):
+    for name, version in (("tensorflow", "2.15.0"), ("google-cloud-storage", "2.0"), ("pandas", "2.0"), ("numpy", "1.0")):
         wheels.tiny(tmp_path / "wheels", name, version)
-    wheels.tiny(tmp_path / "wheels", "setuptools", "80.0")
+    for name, version, needs in (("setuptools", "80.0", []), ("numpy", "2.0", []), ("pandas", "3.0", ["numpy>=2"])):
+        wheels.tiny(tmp_path / "wheels", name, version, requires=needs)
     project.env["UV_FIND_LINKS"] += f",{tmp_path / 'wheels'}"
-    wheel = wheels.tiny(tmp_path, "mine", "1.0", files={"mine.py": "import pandas"})
+    wheel = wheels.tiny(tmp_path, "mine", "1.0", files={"mine.py": "import numpy, pandas\nassert numpy.__version__ < '2'"})
     result = project.rehearse("--image", "tf-tpu.2-15.cp310", "--packages", wheel, "--module-name", "mine")
     assert result.status == 0
 
