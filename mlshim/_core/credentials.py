@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
+# Google's libraries say this when they are imported. The trainer did not import them, and the image chose the Python.
+warnings.filterwarnings("ignore", r"You are using a [\w -]*Python version", FutureWarning, r"google\.")
+
 SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
 # google-auth gives up on a refusing metadata address after 3 s, and on a silent one after 12 s.
 LOOKUP_SECONDS = 6.0

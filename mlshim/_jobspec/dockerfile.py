@@ -88,7 +88,7 @@ def words(text: str, variables: Mapping[str, str], *, whole: bool = False) -> li
 def _instructions(text: str) -> Iterator[tuple[int, str, str, dict[str, str]]]:
     """Each one's line number, name, the rest of its line, and its here-documents."""
     directive = re.match(r"(?i)(?:#[ \t]*(?:syntax|check)[ \t]*=.*\n){0,2}#[ \t]*escape[ \t]*=[ \t]*`", text)
-    escape, lines = "`" if directive else "\\", enumerate(re.split(r"\r?\n", text.rstrip().removesuffix("\\")), 1)
+    escape, lines = "`" if directive else "\\", enumerate(re.split(r"\r\n?|\n", text.rstrip().removesuffix("\\")), 1)
     parts: list[str] = []
     start = 0
     for number, line in lines:

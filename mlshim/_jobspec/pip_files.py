@@ -73,7 +73,7 @@ def read_words(words: Sequence[str], where: str, open_text: Callable[[str], str]
 
 
 def entry(text: str, where: str, hashes: tuple[str, ...] = ()) -> Entry:
-    url = re.match(r"[a-z+]+://", text)
+    url = re.fullmatch(r"[a-z+]+://\S+(?:\s*;.*)?", text)
     egg = re.search(r"[#&]egg=([\w.,\[\]-]+)", text)
     if url and egg:
         text = f"{egg[1]} @ {text}"
@@ -82,7 +82,7 @@ def entry(text: str, where: str, hashes: tuple[str, ...] = ()) -> Entry:
     try:
         requirement = None if local and not local[0] else Requirement(text)
     except (InvalidRequirement, RecursionError):
-        if not url and not path:
+        if not path and (egg or not url):
             raise UserError(f"{text[:200]!r} is not a requirement", "write one such as pandas==2.2.3", where) from None
         requirement = None
     return Entry(text, where, requirement, path, hashes)

@@ -95,7 +95,7 @@ class _Job:
         unchecked += ["its other programs and libraries", *container.unchecked]
         detail = f"{self.spec.primary.image} itself did not run, so this is unchecked: {'; '.join(unchecked)}"
         fix = "Give its packages with --image-requirements, or its base with --image, to run among just those."
-        return [limit(detail, None if self.as_the_image else fix)]
+        return [limit(detail, None if self.as_the_image or self.options.folder else fix)]
 
     def _build(self, made: Environment, scratch: Path) -> list[packages.Package]:
         python, source = made.image / "bin/python" if made.image else made.executable, self.spec.package_path or Path()
@@ -127,7 +127,11 @@ class _Job:
         scanned = judge_code.scan(spec, made.executable, code, scratch)
         if layer and (listed := [image.listed[name] for name in sorted(scanned.missing & set(image.listed))]):
             try:
-                environment.install_wanted(made, "the image", dataclasses.replace(pip_files.read_words(listed, "the image"), constraints=made.pins()))
+                environment.install_wanted(
+                    made,
+                    "the image",
+                    dataclasses.replace(pip_files.read_words(listed, "the image"), constraints=made.pins()),
+                )
             except Stopped as stop:
                 raise Stopped(
                     limit(stop.finding.cause, "Give versions that exist here with --image-package.")

@@ -11,6 +11,7 @@ import ast
 import importlib.util
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -49,6 +50,15 @@ def _decoded(source: bytes) -> str:
         return ""  # That is the problem which is being reported.
 
 
+def _never_set(names: list[str], init: str) -> list[str]:
+    """The names that can only be modules, since the package's `__init__.py` has no way to set them."""
+    with open(init, "rb") as stream:
+        source = _decoded(stream.read())
+    if re.search(r"import\s*\*|__getattr__|__path__|globals|locals|vars|setattr|exec|sys\.modules", source):
+        return []
+    return [name for name in names if name not in source and not name.startswith("__")]
+
+
 class _Scan:
     def __init__(self, root: str, files: list[str], folders: list[str]) -> None:
         self.root, self.files, self.folders = root, set(files), folders
@@ -83,8 +93,9 @@ class _Scan:
             inside = list(getattr(folders, "_path", folders))
             if depth < len(parts):
                 spec = PathFinder.find_spec(parts[depth], inside)
-            elif is_namespace:
-                return next((f"{name}.{each}" for each in names if not PathFinder.find_spec(each, inside)), None)
+            else:
+                unset = names if is_namespace else _never_set(names, str(spec.origin))
+                return next((f"{name}.{each}" for each in unset if not PathFinder.find_spec(each, inside)), None)
         return None
 
     def reach(self, module: str, certain: bool) -> None:

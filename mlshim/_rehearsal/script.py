@@ -98,7 +98,9 @@ def catch(words: Sequence[str], buckets: SeededBuckets, enclosure: Enclosure, fo
             spec, findings = JobSpec.from_body(cloud.jobs[0].body, cloud.jobs[0].region, cloud.jobs[0].project), []
         else:
             lacking = [" ".join(call["words"][:3]) for call in calls if call["kind"] == "lacking"]
-            raise Stopped(_no_job(status, relay.output, [*lacking, *listener.unserved, *blocked], buckets))
+            # A download that it went on without does not excuse a later failure.
+            hosts = [host for host in blocked if not status or host in last_words(relay.output)]
+            raise Stopped(_no_job(status, relay.output, [*lacking, *listener.unserved, *hosts], buckets))
     except UserError as error:
         raise Stopped(Finding("submission", "fail", error.cause, error.fix, error.where)) from None
     detail = f"caught the job {spec.name!r}, and ended the script there. Its later lines did not run"

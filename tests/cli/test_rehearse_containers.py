@@ -64,6 +64,14 @@ def test_a_module_and_a_file_that_no_copy_brings_in(project):
     assert ["model was left out of the image (at train.py:3)" in each for each in result.findings("WARN")] == [True]
 
 
+@pytest.mark.slow
+def test_a_module_that_is_left_out_of_its_package_shows_though_a_library_stops_the_run_first(project):
+    lines = 'FROM x\nCOPY trainer/__init__.py trainer/task.py trainer/\nCMD ["python", "-m", "trainer.task"]'
+    project.write({"Dockerfile": lines, "trainer/__init__.py": "VERSION = 1"})
+    project.task("import only_in_the_image\nfrom trainer import VERSION, store")
+    assert "trainer.store was left out of the image (at trainer/task.py:2)" in project.rehearse(*project.job()).fault
+
+
 @pytest.mark.parametrize(
     ("lines", "args", "fault"),
     [
@@ -215,12 +223,19 @@ def test_a_trial_must_report_under_the_studys_tag(project, tag):
 
 @pytest.mark.slow
 def test_what_google_lists_for_an_image_may_be_imported_and_changes_nothing_else_there(project, tmp_path):
-    for name, version in (("tensorflow", "2.15.0"), ("google-cloud-storage", "2.0"), ("pandas", "2.0"), ("numpy", "1.0")):
+    for name, version in (
+        ("tensorflow", "2.15.0"),
+        ("google-cloud-storage", "2.0"),
+        ("pandas", "2.0"),
+        ("numpy", "1.0"),
+    ):
         wheels.tiny(tmp_path / "wheels", name, version)
     for name, version, needs in (("setuptools", "80.0", []), ("numpy", "2.0", []), ("pandas", "3.0", ["numpy>=2"])):
         wheels.tiny(tmp_path / "wheels", name, version, requires=needs)
     project.env["UV_FIND_LINKS"] += f",{tmp_path / 'wheels'}"
-    wheel = wheels.tiny(tmp_path, "mine", "1.0", files={"mine.py": "import numpy, pandas\nassert numpy.__version__ < '2'"})
+    wheel = wheels.tiny(
+        tmp_path, "mine", "1.0", files={"mine.py": "import numpy, pandas\nassert numpy.__version__ < '2'"}
+    )
     result = project.rehearse("--image", "tf-tpu.2-15.cp310", "--packages", wheel, "--module-name", "mine")
     assert result.status == 0
 

@@ -10,7 +10,7 @@ import types
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mlshim._core.errors import UserError
@@ -162,7 +162,9 @@ STAGES = """\
 """
 
 
-@pytest.mark.parametrize("text", [STAGES, textwrap.dedent(STAGES).replace("\n", "\r\n").encode("utf-8-sig")])
+@pytest.mark.parametrize(
+    "text", [STAGES, *(textwrap.dedent(STAGES).replace("\n", end).encode("utf-8-sig") for end in ("\r\n", "\r"))]
+)
 def test_a_dockerfile_is_read_as_docker_reads_it(text):
     stage = docker(text, arguments={"VERSION": "3.12"})
     assert (stage.base, stage.workdir, stage.fetched) == ("python:3.12", "/srv/work", ["/usr/bin/tool"])
@@ -263,6 +265,7 @@ def test_any_dockerfile_is_read_or_refused_and_stays_inside_its_root(text):
 
 @settings(max_examples=EXAMPLES)
 @given(texts("six", "==1", "-e ", "-r ", "-c", "file", "--hash", " @ ", "git+https://h/", "#egg=", ";", "./", "~", "("))
+@example("git+https://h/ 0#egg=six")
 def test_any_requirements_are_read_or_refused(text):
     if found := answer(image, text.encode()):
         assert len(pip_files.read(saved("\n".join(found.requirements).encode())).entries) == len(found.requirements)
