@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import sys
 
 import pytest
 from support.trainers import IN_JOB, as_task, needs_proc, until
@@ -79,10 +80,10 @@ def test_the_rank_that_failed_is_on_top_and_the_rest_are_echoes(start, fault, vi
 
 
 def test_ranks_that_a_shell_started_are_reported_too(start):
-    entry = "for R in 0 1; do RANK=$R WORLD_SIZE=2 python train.py --job-dir only/the/script/knows & done; wait; exit 1"
+    entry = f"for R in 0 1; do RANK=$R WORLD_SIZE=2 {sys.executable} train.py --job-dir its/own & done; wait; exit 1"
     source = "import ctypes, os\nif os.environ['RANK'] == '1': ctypes.string_at(0)"
     trainer = start(source, command=["entry.sh"], files={"entry.sh": entry}, run=True)
-    trainer.job_dir = "only/the/script/knows"
+    trainer.job_dir = "its/own"
     assert trainer.wait() == 1
     assert [(each["rank"], each["status"], each["where"][:10]) for each in trainer.reports()] == [
         (1, -signal.SIGSEGV, "train.py:2")
