@@ -18,7 +18,8 @@ _LINK = "gs:"
 def _write_area() -> Any:
     """None unless there is one. A laptop is spared the import."""
     module = sys.modules.get("mlshim._mirror.write_area")
-    return module if module and module.path() else None
+    # Another thread, such as the watchdog, may list a folder while that import is under way.
+    return module if module and hasattr(module, "leave") and module.path() else None
 
 
 def _start_sweeps(_: object) -> Any:

@@ -149,3 +149,13 @@ def test_a_link_that_a_dead_run_left_is_replaced_and_its_files_are_named_and_not
     (tmp_path / "work").mkdir()
     (tmp_path / "work/gs:").symlink_to(dead.parent)
     assert run('native_write("gs://bkt/job/new", b"1")') == {"job/new": b"1"} and (dead / "stale").exists()
+
+
+def test_a_listing_works_while_another_thread_is_importing_the_write_area(run_python):
+    source = """
+    import os, sys, types, mlshim
+    mlshim.install()
+    sys.modules["mlshim._mirror.write_area"] = types.ModuleType("half imported")
+    print(os.listdir("."))
+    """
+    assert run_python(source).stdout == "['script.py']\n"
