@@ -100,6 +100,8 @@ def __getattr__(name: str) -> object:
     if target not in _HOMES:
         raise AttributeError(f"module 'mlshim' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"mlshim.{_HOMES[target]}"), target)
+    if not isinstance(value, type):
+        vars(value)["autograph_info__"] = None  # Or TensorFlow would spend seconds on rewriting all that it calls.
     return value
 
 

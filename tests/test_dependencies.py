@@ -150,7 +150,18 @@ def test_a_storage_client_that_keeps_buckets_metadata_keeps_it_where_we_switch_i
     assert caches in ([], ["_bucket_metadata_cache"])
 
 
-HEAVY = ("tensorflow", "keras", "torch", "jax", "flax", "orbax", "transformers", "lightning", "accelerate")
+HEAVY = (
+    "tensorflow",
+    "keras",
+    "torch",
+    "jax",
+    "flax",
+    "orbax",
+    "transformers",
+    "lightning",
+    "pytorch_lightning",
+    "accelerate",
+)
 
 
 @pytest.mark.parametrize("heavy", [False, pytest.param(True, marks=pytest.mark.slow)])

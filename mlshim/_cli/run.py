@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 
 from mlshim._cli.main import command_parser, job_dir_words
-from mlshim._core import identity, settings
+from mlshim._core import identity, notices, settings
 from mlshim._core.errors import UserError
 from mlshim._supervisor import interpreter, parent, signals
 
@@ -112,6 +113,16 @@ def _placed(job_dir: list[str], words: list[str]) -> list[str]:
     return [*job_dir, *words]
 
 
+def _lacks_mount(folder: str = "/gcs") -> bool:
+    if not os.path.lexists(folder):
+        return True
+    with contextlib.suppress(OSError):
+        mounts = (folder, *(os.path.join(folder, name) for name in os.listdir(folder)))
+        if not identity.inside_job() and not any(os.path.ismount(os.path.realpath(each)) for each in mounts):
+            notices.warn(f"{folder} is a plain folder, so nothing under it reaches a bucket: remove it to change that")
+    return False
+
+
 def main(argv: list[str]) -> int:
     command = _command(argv)
     if settings.disabled():
@@ -121,4 +132,6 @@ def main(argv: list[str]) -> int:
 
             become(plain)
         return subprocess.call(plain)
+    if settings.MOUNT not in os.environ:
+        os.environ[settings.MOUNT] = str(int(_lacks_mount()))
     return signals.exit_as(parent.supervise(command))

@@ -6,8 +6,13 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from mlshim._core import settings
+
 PREFIX = "gs:/"  # One slash, since an unpatched pathlib or normpath collapses the two.
-_BYTES_PREFIX = PREFIX.encode()
+MOUNT = "/gcs/"
+STARTS = (PREFIX, MOUNT) if settings.stands_in_for_mount() else (PREFIX,)
+"""How a path into a bucket begins, in this process."""
+_BYTES_STARTS = tuple(start.encode() for start in STARTS)
 
 DESCRIPTORS: dict[int, Any] = {}
 """The drafts behind `os.open`'s descriptors. Kept here so that asking about a local descriptor loads no storage."""
@@ -22,16 +27,29 @@ def is_gs(path: Any) -> bool:
             path = os.fspath(path)
         except Exception:
             return False
-    return path[:4] == (PREFIX if isinstance(path, str) else _BYTES_PREFIX)
+    return path.startswith(STARTS if isinstance(path, str) else _BYTES_STARTS)
+
+
+def mentions_gs(text: str) -> bool:
+    return any(start in text for start in STARTS)
+
+
+def is_mounted(text: str) -> bool:
+    """Whether it names an object as Vertex AI's mount does, and mlshim stands in for that."""
+    return MOUNT in STARTS and text.startswith(MOUNT)
 
 
 def like(path: Any, text: str) -> Any:
-    """Results are bytes where the argument was, as in `os`."""
+    """Results are bytes where the argument was, as in `os`, and under `/gcs` where it was."""
+    if MOUNT in STARTS and text.startswith("gs://") and is_mounted(os.fsdecode(path)):
+        text = MOUNT + text[len("gs://") :]
     return os.fsencode(text) if isinstance(os.fspath(path), bytes) else text
 
 
 def spelled_out(text: str) -> str:
-    """`gs:/b` as `gs://b`, and any other text as it is."""
+    """`gs:/b` and `/gcs/b` as `gs://b`, and any other text as it is."""
+    if is_mounted(text):
+        return f"gs://{text[len(MOUNT) :]}"
     return f"gs://{text[4:]}" if text[:4] == PREFIX and text[4:5] != "/" else text
 
 

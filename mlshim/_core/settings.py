@@ -13,6 +13,7 @@ from mlshim._core import environment, notices
 
 __all__: list[str] = []
 
+MOUNT = "_MLSHIM_MOUNT"
 TOOL = "_MLSHIM_TOOL"
 WORKERS = "_MLSHIM_WORKERS"  # The folder in which a trainer's workers note their stacks.
 BACKENDS = ("auto", "gcs", "gfile")
@@ -150,3 +151,8 @@ def is_tool() -> bool:
 def may_be_in_job() -> bool:
     """A cheap look that spares a laptop the import of `identity`, which has the real answer."""
     return any(_text(name) for name in (*JOB_VARIABLES, "TF_CONFIG"))
+
+
+def stands_in_for_mount() -> bool:
+    """Whether `/gcs/b/x` means `gs://b/x`. `mlshim run` decides that once, for all the processes beneath it."""
+    return os.environ.get(MOUNT) == "1"

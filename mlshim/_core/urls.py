@@ -10,6 +10,8 @@ import os
 import re
 from typing import NamedTuple
 
+from mlshim._core.lexical import is_mounted, spelled_out
+
 AnyPath = str | bytes | os.PathLike
 
 # pathlib collapses `gs://b` to `gs:/b`. One letter before a colon is a Windows drive.
@@ -62,14 +64,14 @@ class Url(NamedTuple):
 
 
 def is_remote(path: object) -> bool:
-    return isinstance(path, AnyPath) and _REMOTE.match(os.fsdecode(path)) is not None
+    return isinstance(path, AnyPath) and bool(_REMOTE.match(text := os.fsdecode(path)) or is_mounted(text))
 
 
 def parse(path: AnyPath) -> Url:
     """Split a path for which `is_remote` holds."""
     import six
 
-    text = six.ensure_text(os.fspath(path), errors="surrogateescape")
+    text = spelled_out(six.ensure_text(os.fspath(path), errors="surrogateescape"))
     if "\0" in text:
         raise ValueError("embedded null byte")
     if not text.startswith("gs:/"):

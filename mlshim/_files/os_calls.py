@@ -41,7 +41,7 @@ def isdir(s: AnyPath) -> bool:
 
 
 def _ask(question: Callable[[Store, Url], bool], path: AnyPath) -> bool:
-    text = os.fsdecode(path)
+    text = lexical.spelled_out(os.fsdecode(path))
     return "\0" not in text and text.rstrip("/") != "gs:" and question(*locate(path))
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mlshim._core.lexical import like
+from mlshim._core.lexical import is_gs, like, spelled_out
 from mlshim._core.urls import AnyPath, parse
 from mlshim._files.os_calls import exists
 from mlshim._mirror.locating import locate
@@ -28,7 +28,7 @@ def iglob(
     include_hidden: bool = False,
 ) -> Iterator[Any]:
     pattern = os.fsdecode(pathname)
-    if pattern.startswith("/"):  # An absolute pattern ignores `root_dir`.
+    if pattern.startswith("/") and not is_gs(pattern):  # An absolute pattern ignores `root_dir`.
         options: dict[str, Any] = {"include_hidden": True} if include_hidden else {}
         return glob.iglob(os.fspath(pathname), recursive=recursive, **options)
     found = matches("" if root_dir is None else root_dir, pattern, recursive=recursive, hidden=include_hidden)
@@ -43,7 +43,7 @@ def matches(root: AnyPath, pattern: str, *, recursive: bool, hidden: bool) -> li
     fixed = pattern[: pattern.rfind("/", 0, magic.start()) + 1]
     start = os.path.join(os.fsdecode(root), fixed)
     rest = re.sub(r"/(\.?/)+", "/", pattern[len(fixed) :])
-    if start.rstrip("/") == "gs:":
+    if spelled_out(start).rstrip("/") == "gs:":
         raise errors.error(errno.EINVAL, "A pattern cannot range over buckets: name one", pattern)
     if ".." in rest.split("/"):
         raise errors.error(

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlshim._core import lifecycle
-from mlshim._core.lexical import spelled_out
+from mlshim._core.lexical import STARTS, spelled_out
 from mlshim._files import borrowing, os_calls
 from mlshim._mirror.stage import Stage
 
-_URL = re.compile(r"(--[\w-]+=|-[A-Za-z]|[io]f=|)(gs:/.*)", re.DOTALL)
+_URL = re.compile(rf"(--[\w-]+=|-[A-Za-z]|[io]f=|)((?:{'|'.join(STARTS)}).*)", re.DOTALL)
 
 # How a program uses the word at a position: "r" reads it, "w" writes it, "w/" into it, and "a" may do anything.
 Rule = Callable[[Sequence[str], int], str]

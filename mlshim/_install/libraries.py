@@ -8,7 +8,7 @@ import re
 import sys
 from typing import Any
 
-from mlshim._core.lexical import is_gs
+from mlshim._core.lexical import is_gs, is_mounted, spelled_out
 from mlshim._install.routes import Factory, Function, either, load, once_loaded, route, substitute, unless, wrap
 from mlshim._install.table import Patch, Row
 
@@ -113,8 +113,13 @@ def _folded(path: Any) -> str | None:
     return "gs://" + re.sub("/+", "/", text[5:]) if text.startswith("gs://") and "//" in text[5:] else None
 
 
+def _without_mount(path: Any) -> Any:
+    return spelled_out(text) if isinstance(path, str | bytes) and is_mounted(text := os.fsdecode(path)) else path
+
+
 def _as_stored(path: Any) -> Any:
     """The name changes only where TensorFlow would miss something that is there."""
+    path = _without_mount(path)
     if folded := _folded(path):
         import inspect
 
@@ -139,7 +144,15 @@ def _two_paths(original: Function) -> Function:
 
 
 def _pattern(original: Function) -> Function:
-    return lambda pattern: original(pattern) or (original(folded) if (folded := _folded(pattern)) else [])
+    def matching(pattern: Any) -> Any:
+        pattern = _without_mount(pattern)
+        return original(pattern) or (original(folded) if (folded := _folded(pattern)) else [])
+
+    return matching
+
+
+def _new_folder(original: Function) -> Function:
+    return lambda path: original(_without_mount(path))
 
 
 # What lies under `tf.io.gfile`. Python stores `a//b` as `a/b`, and a trainer that then asked TensorFlow whether its
@@ -149,6 +162,7 @@ _GFILE_ROWS = (
     *(Patch(_GFILE, name, _one_path) for name in ("BufferedInputStream", "WritableFile")),
     *(Patch(_GFILE, name, _one_path) for name in ("DeleteFile", "DeleteRecursively")),
     *(Patch(_GFILE, name, _two_paths) for name in ("CopyFile", "RenameFile")),
+    *(Patch(_GFILE, name, _new_folder) for name in ("CreateDir", "RecursivelyCreateDir")),
     Patch(_GFILE, "GetMatchingFiles", _pattern),
 )
 

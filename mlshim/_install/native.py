@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from mlshim._core.lexical import is_gs
+from mlshim._core.lexical import is_gs, mentions_gs
 from mlshim._install.routes import (
     Factory,
     Function,
@@ -123,7 +123,7 @@ def _if_any_is_remote(target: str) -> Factory:
             values = [
                 v for each in (*args, *options.values()) for v in (each if type(each) in (list, tuple) else [each])
             ]
-            remote = any(isinstance(value, str | os.PathLike) and "gs:/" in str(value) for value in values)
+            remote = any(isinstance(value, str | os.PathLike) and mentions_gs(str(value)) for value in values)
             return load(target)(original, *args, **options) if remote else original(*args, **options)
 
         return call

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlshim._core import scratch, settings
+from mlshim._core.lexical import mentions_gs
 from mlshim._install.routes import Function, load
 from mlshim._install.table import Patch, Row, Step
 from mlshim._mirror import rescue
@@ -38,7 +39,7 @@ def _words(args: Any) -> list[str]:
 
 def _popen(original: Function) -> Function:
     def __init__(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-        if any("gs:/" in word for word in _words(args)):
+        if any(mentions_gs(word) for word in _words(args)):
             _before_a_program(args)
             if isinstance(args, list | tuple) and not options.get("shell") and not options.get("executable"):
                 return load("_files.programs.start")(original, self, args, *rest, **options)

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from mlshim._core.lexical import PREFIX, is_gs
+from mlshim._core.lexical import STARTS, is_gs
 
 Function = Callable[..., Any]
 Factory = Callable[[Function], Function]
@@ -30,7 +30,7 @@ def load(target: str) -> Function:
 def _routed(original: Function, remote: Function, name: str, position: int) -> Function:
     def call(*args: Any, **options: Any) -> Any:
         path = args[position] if len(args) > position else options.get(name)
-        if path[:4] == PREFIX if type(path) is str else is_gs(path):  # Every local call pays for this line.
+        if path.startswith(STARTS) if type(path) is str else is_gs(path):  # Every local call pays for this.
             return remote(*args, **options)
         return original(*args, **options)
 

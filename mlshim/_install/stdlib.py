@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from mlshim._core import lexical
-from mlshim._core.lexical import DESCRIPTORS, PREFIX, from_last_url, is_gs, spelled_out
+from mlshim._core.lexical import DESCRIPTORS, PREFIX, STARTS, from_last_url, is_gs, spelled_out
 from mlshim._install import outside
 from mlshim._install.routes import Factory, Function, either, load, once_loaded, route, wrap
 from mlshim._install.table import Patch, Row, Step
@@ -21,7 +21,7 @@ _CAPABILITIES = ("supports_dir_fd", "supports_fd", "supports_follow_symlinks", "
 def _open(original: Function) -> Function:
     def call(*args: Any, **options: Any) -> Any:
         file = args[0] if args else options.get("file")
-        if file[:4] == PREFIX if type(file) is str else is_gs(file):
+        if file.startswith(STARTS) if type(file) is str else is_gs(file):
             return load("_files.descriptors.open_path")(*args, **options)
         if DESCRIPTORS and type(file) is int and file in DESCRIPTORS:
             return load("_files.descriptors.open_descriptor")(*args, **options)
@@ -46,7 +46,7 @@ def _around(local: Factory, routed: Factory) -> Factory:
 def _join(original: Function) -> Function:
     def join(a: Any, *p: Any) -> Any:
         for part in p:
-            if part[:4] == PREFIX if type(part) is str else is_gs(part):
+            if part.startswith(STARTS) if type(part) is str else is_gs(part):
                 return original(*lexical.from_last_url((a, *p)))
         return original(a, *p)
 

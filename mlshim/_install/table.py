@@ -147,6 +147,7 @@ class _Unbinding(functools.partial[Any]):
 def _dress(replacement: Any, original: Any, row: Patch) -> Any:
     if not isinstance(replacement, FunctionType):
         return replacement
+    vars(replacement)["autograph_info__"] = None  # As for the public functions.
     if isinstance(original, BuiltinFunctionType):
         replacement = _Unbinding(replacement)
     else:

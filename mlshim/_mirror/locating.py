@@ -7,7 +7,7 @@ import os
 import re
 import time
 
-from mlshim._core import lexical
+from mlshim._core import lexical, notices
 from mlshim._core.urls import AnyPath, Url, parse
 from mlshim._mirror import discovered, freshness, writeback
 from mlshim._storage import folders, renames
@@ -24,6 +24,8 @@ def locate(path: AnyPath, *, by_name: bool = False) -> tuple[Store, Url]:
 
     But TensorFlow takes them literally, and what it wrote must not look missing. So a name that exists is used as is.
     """
+    if lexical.is_mounted(os.fsdecode(path)):
+        notices.warn_once("this machine has no /gcs mount, so /gcs/BUCKET/NAME is taken for gs://BUCKET/NAME")
     text = lexical.spelled_out(os.fsdecode(path))
     odd = _ODD_PART.search(text, len("gs://")) if lexical.is_gs(text) and "\0" not in text else None
     url = parse(lexical.tidy(text) if odd else text)

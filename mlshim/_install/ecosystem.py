@@ -1,0 +1,72 @@
+"""The rows for libraries that speak `gs://` by themselves, or that look into the code which they call."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from mlshim._core.lexical import is_gs, spelled_out
+from mlshim._install.routes import Function, load
+from mlshim._install.table import Patch, Row
+
+
+def _file_system_class(original: Function) -> Function:
+    def get_filesystem_class(protocol: Any) -> Any:
+        if protocol in ("gs", "gcs"):
+            fsspec = sys.modules["fsspec.registry"]
+            chosen = fsspec.registry.get(protocol)
+            name = f"{chosen.__module__}." if chosen else fsspec.known_implementations[protocol]["class"]
+            if name.startswith("gcsfs."):  # Not a class that the trainer has registered.
+                return load("_files.fsspec_system.BucketFileSystem")
+        return original(protocol)
+
+    return get_filesystem_class
+
+
+def _last_checkpoints(original: Function) -> Function:
+    def find(self: Any, trainer: Any) -> Any:
+        """Lightning takes the names from fsspec, which leaves the scheme out, and then looks for them on the disk."""
+        found = original(self, trainer)
+        in_bucket = "gs" in self._fs.protocol and not isinstance(self._fs.protocol, str)
+        return {name if is_gs(name) else f"gs://{name}" for name in found} if in_bucket else found
+
+    return find
+
+
+class _With:
+    """A module as one library sees it, with some names replaced."""
+
+    def __init__(self, module: Any, **names: Any) -> None:
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _folding_normpath(path: Any) -> Any:
+    normal = os.path.normpath(path)
+    return spelled_out(normal).replace("gs://", "gs:/", 1) if isinstance(normal, str) and is_gs(normal) else normal
+
+
+def _os_that_folds(module: Any) -> Any:
+    return _With(module, path=_With(module.path, normpath=_folding_normpath))
+
+
+# Orbax, under flax too, expects `normpath` to drop the second slash of `gs://`, and puts it back itself.
+_ORBAX_MODULES = ("_src.serialization.tensorstore_utils", "_src.serialization.type_handlers", "type_handlers")
+
+FILES: tuple[Row, ...] = (
+    Patch("fsspec.registry", "get_filesystem_class", _file_system_class, sweep=True),
+    *(
+        Patch(f"{name}.callbacks.model_checkpoint", "ModelCheckpoint._find_last_checkpoints", _last_checkpoints)
+        for name in ("lightning.pytorch", "pytorch_lightning")
+    ),
+    *(Patch(f"orbax.checkpoint.{name}", "os", _os_that_folds, optional=True) for name in _ORBAX_MODULES),
+    # AutoGraph would rewrite every function of ours that a traced function reaches.
+    Patch(
+        "tensorflow.python.autograph.core.config",
+        "CONVERSION_RULES",
+        lambda rules: (*rules, sys.modules["tensorflow.python.autograph.core.config"].DoNotConvert("mlshim")),
+    ),
+)
