@@ -4,7 +4,7 @@ PYTHON ?= python3
 find_python = $(shell for p in python$(1) $${PYENV_ROOT:-$$HOME/.pyenv}/versions/$(1).*/bin/python; do \
 	$$p -c '' 2>/dev/null && echo $$p && break; done)
 PYTHON_IMAGE ?= $(or $(call find_python,3.10),$(error Python 3.10 is not installed: install it, or set PYTHON_IMAGE))
-PYTHON_NEWEST ?= $(or $(call find_python,3.13),$(error Python 3.13 is not installed: install it, or set PYTHON_NEWEST))
+PYTHON_NEWEST ?= $(or $(call find_python,3.14),.venv-python/bin/python)
 
 BIN := .venv/bin
 PIP := -m pip install --quiet
@@ -42,6 +42,9 @@ benchmarks: .venv/.benchmarks
 	mkdir -p .cache
 	$(BIN)/python benchmarks/storage.py --json .cache/storage.json
 	$(BIN)/python benchmarks/chart.py .cache/storage.json docs/storage.svg
+	PATH=$$PATH:$(CURDIR)/.venv-gcsfuse/bin $(BIN)/python benchmarks/mount.py --json .cache/mount.json
+	$(BIN)/python benchmarks/chart.py .cache/mount.json docs/mount.svg
+	$(BIN)/python benchmarks/million.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/watch.py
 	$(BIN)/python benchmarks/explain.py
@@ -63,6 +66,7 @@ benchmarks: .venv/.benchmarks
 
 .venv/.benchmarks: .venv/.dev requirements/benchmarks.txt
 	$(BIN)/python $(PIP) -r requirements/benchmarks.txt
+	command -v gcsfuse || micromamba create --quiet --yes --prefix $(CURDIR)/.venv-gcsfuse -c conda-forge gcsfuse
 	touch $@
 
 # One package at a time, as the service installs them: mlshim, and then a trainer with the documented pin. The diff
@@ -81,7 +85,11 @@ benchmarks: .venv/.benchmarks
 	$(@D)/bin/python $(PIP) -e '.[testing]' -r requirements/test.txt -r requirements/image.txt
 	touch $@
 
-.venv-newest/.ready: pyproject.toml requirements/test.txt
+.venv-python/bin/python:
+	@command -v micromamba >/dev/null || { echo "Install Python 3.14 or micromamba, or set PYTHON_NEWEST" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-python -c conda-forge python=3.14
+
+.venv-newest/.ready: pyproject.toml requirements/test.txt $(filter .venv-python/%,$(PYTHON_NEWEST))
 	$(PYTHON_NEWEST) -m venv --clear $(@D)
 	$(@D)/bin/python $(PIP) -e '.[testing]' -r requirements/test.txt
 	touch $@

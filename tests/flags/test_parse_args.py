@@ -473,13 +473,13 @@ def test_an_action_may_call_the_parser_again():
 
 def test_the_parser_class_is_tolerant_in_every_method(caplog, monkeypatch):
     parser = build(("--batch-size", INT), ("files", {"nargs": "+"}), kind=mlshim.ArgumentParser)
-    monkeypatch.setattr(sys, "argv", shlex.split(f"trainer a b --batch-size 8.0 --job-dir {DIR} --extra=1"))
+    monkeypatch.setattr(sys, "argv", shlex.split(f"trainer a b --batch-size 8.0 --job-dir={DIR} --extra=1"))
     expected = argparse.Namespace(batch_size=8, files=["a", "b"])
     for args in (parser.parse_args(), parser.parse_intermixed_args(), mlshim.parse_args(parser)):
         assert (args, args.job_dir) == (expected, DIR)
     assert len(caplog.messages) == 3
     for args, rest in (parser.parse_known_args(), parser.parse_known_intermixed_args()):
-        assert (args, args.job_dir, rest) == (expected, DIR, ["--job-dir", DIR, "--extra=1"])
+        assert (args, args.job_dir, rest) == (expected, DIR, [f"--job-dir={DIR}", "--extra=1"])
     assert len(caplog.messages) == 3
     assert parser.parse_intermixed_args(["a", "--batch_size", "8.0", "b"]) == expected
 

@@ -280,14 +280,14 @@ def test_a_killed_process_leaves_its_flushed_logs_for_recovery(trainer, bucket, 
             time.sleep(0.1)
         print("two", file=log, flush=True)
         print("text", file=text, flush=True)
-        checkpoint.write(bytes(99999))
+        checkpoint.write(bytes(999999))
         os.kill(os.getpid(), 9)
     """
     done, _ = trainer(source, **{scratch.SHARED: str(trainer.temp)})
     assert done.returncode == -signal.SIGKILL
     recover(str(trainer.temp))
     assert [local_cloud.get(url) for url in local_cloud.list(bucket)] == [b"old one\ntwo\n", b"text\n"]
-    assert [path.stat().st_size for path in trainer.temp.parent.glob("mlshim-unsaved-*/f.ckpt")] == [99999]
+    assert [path.stat().st_size for path in trainer.temp.parent.glob("mlshim-unsaved-*/f.ckpt")] == [999999]
     assert list(trainer.temp.iterdir()) == []
 
 
@@ -298,7 +298,7 @@ def test_a_full_disk_never_stores_a_part(trainer):
         open(p).close()
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         f = open(p, "wb")
-        steps = lambda: f.write(bytes(200_000)), f.close, lambda: mlshim.np_save(p, numpy.zeros(100_000, "S1"))
+        steps = lambda: f.write(bytes(2_000_000)), f.close, lambda: mlshim.np_save(p, numpy.zeros(100_000, "S1"))
         for step in steps:
             try:
                 step()
