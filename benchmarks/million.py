@@ -10,7 +10,7 @@ import tempfile
 from mlshim.testing import LocalCloud
 
 TRAINER = """
-import os, resource, subprocess, sys, torch
+import os, resource, sys, torch
 objects, reads = map(int, sys.argv[1:])
 
 class Files(torch.utils.data.Dataset):
@@ -23,7 +23,8 @@ class Files(torch.utils.data.Dataset):
         return index
 
 sampler = torch.utils.data.RandomSampler(Files(), replacement=True, num_samples=reads)
-read = {int(index) for batch in torch.utils.data.DataLoader(Files(), 32, sampler=sampler, num_workers=2) for index in batch}
+loader = torch.utils.data.DataLoader(Files(), 32, sampler=sampler, num_workers=2)
+read = {int(index) for batch in loader for index in batch}
 print(f"a worker's peak: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024:.0f} MiB")
 paths = [os.path.join(top, name) for top, _, names in os.walk(os.environ["TMPDIR"]) for name in names]
 size = sum(os.lstat(path).st_blocks * 512 for path in paths if os.path.lexists(path))

@@ -5,6 +5,7 @@ This is loaded by trainers that may never touch a bucket, so it leaves storage a
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -52,10 +53,17 @@ def epoch(place: Area) -> float:
     return float(place.noted("notes/epoch") or 0)
 
 
+def samples(place: Area) -> int:
+    """How many this machine takes in that epoch."""
+    return int(place.noted("notes/samples") or 0)
+
+
 def begin_epoch(original: Callable[[Any], Any], loader: Any, preload: Callable[[], object]) -> Any:
     """Joining the mirror keeps the cache from going with the workers. `preload` imports what each of them would."""
     place = area.current()
     place.note("notes/epoch", str(time.monotonic()))
+    with contextlib.suppress(Exception):  # A sampler need not know its length.
+        place.note("notes/samples", str(len(loader.sampler) * (identity.number("LOCAL_WORLD_SIZE") or 1)))
     if not place.names("pages"):
         return original(loader)
     from mlshim._mirror import pages

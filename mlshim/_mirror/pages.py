@@ -112,6 +112,10 @@ def entries(place: Area, where: Range) -> list[Entry]:
     return [Entry(name, *map(int, numbers.split())) for name, numbers in lines]  # type: ignore[arg-type]
 
 
+def length(place: Area, where: Range) -> int:
+    return _read(place, where).data.count(b"\n")
+
+
 def uses(place: Area, where: Range) -> int:
     """Since it was last listed."""
     try:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from mlshim._core import lifecycle
@@ -15,7 +17,7 @@ from mlshim._mirror import area, copies, freshness, loaders, locks, pages
 from mlshim._mirror.area import Area
 from mlshim._storage.backends import client_store
 from mlshim._storage.reader import download
-from mlshim._storage.store import BATCH, MIB, SMALL, Entry
+from mlshim._storage.store import BATCH, MIB, PAGE, SMALL, Entry
 
 _LEAST_AHEAD = 256 * MIB
 _TIMES_READ = 4
@@ -27,17 +29,21 @@ _IDLE_PAUSES = 20
 _largest: dict[str, int] = {}
 """By suffix, of what has been read. Nothing unlike that is fetched: a data set may lie beside checkpoints."""
 _last: Url | None = None
+_recent: deque[str] = deque(maxlen=1024)
+_reads = 0
 _next_try = 0.0
 _running = threading.Lock()
 
 
 def note_read(url: Url, size: int, *, listed: bool = False) -> None:
     """An object has been read whole, maybe on the word of a page."""
-    global _last, _next_try
+    global _last, _next_try, _reads
     if size < _LARGE and not listed and not freshness.is_relaxed():
         return
     place, suffix = area.current(), _suffix(url.name)
     _last, _largest[suffix] = url, max(size, _largest.get(suffix, 0))
+    _reads += 1
+    _recent.append(str(url))
     if not listed:
         pages.note_use(place, url, loaders.workers())
     if time.monotonic() >= _next_try and pages.ranges(place) and _running.acquire(blocking=False):
@@ -52,15 +58,18 @@ def _suffix(name: str) -> str:
 
 
 def _unfinished(place: Area) -> Iterator[pages.Range]:
-    """The pages in use that may hold more to fetch, from the last read onwards."""
-    known, kinds = pages.ranges(place), " ".join(sorted(_largest))
+    """The pages that may hold more to fetch, from the last read onwards.
+
+    Only those count of which half is likely to be read, going by their share of the recent reads. Otherwise a sparse
+    sample of a large data set would pay for many objects that it never wants.
+    """
+    known, kinds, recent = pages.ranges(place), " ".join(sorted(_largest)), sorted(_recent.copy())
+    to_come = max(loaders.samples(place), _TIMES_READ * _reads, 2 * PAGE)
     for where in sorted(known, key=lambda each: each.stop <= str(_last)):
-        if place.noted(f"pages/{where.name}.fetched") != f"[{kinds}]" and _is_in_use(place, where):
-            yield where
-
-
-def _is_in_use(place: Area, where: pages.Range) -> bool:
-    return pages.uses(place, where) * max(2, loaders.workers()) >= pages.HOT
+        hits = bisect.bisect_left(recent, where.stop) - bisect.bisect_left(recent, where.start)
+        if hits > 1 and place.noted(f"pages/{where.name}.fetched") != f"[{kinds}]":
+            if 2 * (hits - 1) * to_come >= len(recent) * pages.length(place, where) > 0:
+                yield where
 
 
 def _run(place: Area) -> None:

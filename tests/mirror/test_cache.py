@@ -168,3 +168,27 @@ def test_a_loaders_workers_share_one_cache_and_see_what_changed_before_their_epo
     assert sum(request.op == "read" and request.status != 304 for request in cloud.requests) == 200 + 5 * 5
     for start, stop in zip(starts[1:], [*starts[2:], None], strict=True):
         assert len(cloud.requests[start:stop]) <= 10
+
+
+def test_a_dense_read_is_fetched_ahead_and_a_sparse_sample_is_not(cloud, run_python):
+    for index in range(12_000):
+        cloud.put(f"gs://bkt/large/{index:05}.txt", b"x")
+    for index in range(100):
+        cloud.put(f"gs://bkt/small/{index:05}.txt", b"x")
+    done = run_python(
+        """
+        import mlshim, random, time
+        from mlshim._mirror import area, copies
+        for index in random.Random(0).choices(range(12_000), k=300):
+            mlshim.open(f"gs://bkt/large/{index:05}.txt").read()
+        for index in range(60):
+            mlshim.open(f"gs://bkt/small/{index:05}.txt").read()
+            time.sleep(0.005)
+        while not all(copies.latest(area.current(), area.key(f"gs://bkt/small/{n:05}.txt")) for n in range(100)):
+            time.sleep(0.05)
+        """,
+        env={"MLSHIM_CACHE_TTL": "600"},
+    )
+    assert done.returncode == 0, done.stderr
+    names = [request.name for request in cloud.requests if request.op == "read"]
+    assert len(names) == len(set(names)) <= 400 and asked(cloud).count("list") <= 15
