@@ -213,7 +213,7 @@ def _install(wanted: str) -> str:
         return f"install the CUDA {wanted} toolkit, and set CUDA_HOME to it"
     wheel = f"nvidia-cuda-cupti-cu{major}" if major < 13 else "nvidia-cuda-cupti"
     requirement = wheel if wanted == "12" else f"{wheel}=={wanted}.*"
-    return f"pip install {shlex.quote(requirement)} (for a job, add it to install_requires in setup.py)"
+    return f"pip install {shlex.quote(requirement)} (for a job, add it to requirements.txt or install_requires)"
 
 
 def _export(library: Library) -> str:

@@ -403,7 +403,7 @@ _PACKAGES = (
             r"numpy\.core\.(?:multiarray|umath|_multiarray_umath) failed to import",
         ),
         "a library was built for another NumPy than the one installed, as when pip raises the image's NumPy 1 to 2",
-        "Pin 'numpy<2' in `install_requires`, or upgrade the library that the traceback names.",
+        "Pin 'numpy<2' in requirements.txt or `install_requires`, or upgrade the library that the traceback names.",
         can_crash=True,
         then=(r"Numpy is not available", r"Unable to convert function return value"),
     ),
@@ -432,7 +432,7 @@ _PACKAGES = (
             r"cannot import name '\w{1,60}' from 'google\.protobuf",
         ),
         "the installed protobuf does not fit TensorFlow, or another library's generated code",
-        "Pin the image's own protobuf in `install_requires` in setup.py, so that pip leaves it alone: "
+        "Pin the image's own protobuf in requirements.txt or `install_requires`, so that pip leaves it alone: "
         "'protobuf==3.20.3' for the TensorFlow 2.17 image, with 'google-cloud-storage' and "
         "'google-cloud-logging' beside it. `mlshim doctor` shows the conflict.",
         can_crash=True,
@@ -449,7 +449,7 @@ _PACKAGES = (
             r"cannot import name '\w{1,80}' from '(?:transformers|huggingface_hub|accelerate|datasets|diffusers)\b",
         ),
         "the code was written for another version of a library than the job installed",
-        "Pin the versions that you develop with in `install_requires`. `pip freeze` lists them.",
+        "Pin the versions that you develop with in requirements.txt or `install_requires`. `pip freeze` lists them.",
     ),
     Cause(
         "pip-install",

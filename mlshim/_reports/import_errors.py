@@ -66,7 +66,7 @@ def _not_installed(module: str, before: str) -> tuple[str, str]:
         return (
             f"the installed {top} has no module {module}",
             f"If {top} is yours, add the missing folder to `packages` in setup.py. If not, pin the version of {top} "
-            "that you develop with in `install_requires`.",
+            "that you develop with in requirements.txt or `install_requires`.",
         )
     if name is None and not os.path.isfile(file):  # Text from another machine: there is no telling which it is.
         own = f"If it is a file of yours beside the one that imports it, write `{_corrected(source, module, '.')}`."

@@ -62,7 +62,8 @@ class Report:
 
     @property
     def headline(self) -> str:
-        return f"{self.summary.rstrip('.:')}: {self.cause}" if self.cause else self.summary
+        summary = self.summary if self.summary.endswith("...") else self.summary.rstrip(".:")  # A cut must show.
+        return f"{summary}: {self.cause}" if self.cause else self.summary
 
 
 def before_the_end(report: Report) -> Report:

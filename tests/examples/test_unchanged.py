@@ -13,7 +13,7 @@ def test_the_trainer_never_names_mlshim():
     assert "mlshim" not in (EXAMPLE / "train.py").read_text().lower()
 
 
-@pytest.mark.slow  # The demo's test covers the same ground in `make test`, as a cloud job.
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_it_fails_on_a_bucket_and_under_mlshim_run_gives_the_files_of_a_local_folder(local_cloud, tmp_path):
     pytest.importorskip("pandas")

@@ -22,6 +22,7 @@ def run(*words, **options):
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.timeout(900)
 def test_the_demo_trains_resumes_and_shows_where_its_logs_went(tmp_path):

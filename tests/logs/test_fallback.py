@@ -227,7 +227,8 @@ def test_the_journal_stays_under_its_cap_and_says_what_it_dropped(start_job, clo
     job.proceed()
     assert job.finish() == 0
     dropped = sum(map(int, re.findall(r"dropped (?:the oldest )?(\d+) log records", job.stderr)))
-    assert 0 < dropped == 3000 - len(numbered(messages(cloud)))
+    missing = 3000 - len(numbered(messages(cloud)))
+    assert 0 < missing <= dropped <= missing + 2  # mlshim's own notices are records too.
     assert numbered(shown(job.stdout)) == each_once(3000)
 
 
