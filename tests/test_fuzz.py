@@ -1,6 +1,6 @@
 """Our parsers on seeded, damaged input. Each gives a value or its own kind of error, in bounded time.
 
-MLSHIM_TEST_FUZZ=500 runs that many times as long.
+MLSHIM_TEST_FUZZ=50 runs that many times as long.
 """
 
 import argparse
@@ -175,9 +175,12 @@ def test_globs_match_what_they_do_on_a_disk(local_cloud, tmp_path):
         (tmp_path / name).touch()
         local_cloud.put(f"gs://b/t/{name}", b"")
     parts = ["a", "b", "*", "*", "**", "?", "[ab]", "[!a]", "[", "]", "[[]", "[b-a]", ".*", "é", "\\"]
-    for chance in seeded(60):
+
+    def drawn(chance):
         segments = ("".join(chance.choices(parts, k=chance.choice([1, 1, 2]))) for _ in range(chance.randint(1, 4)))
-        pattern = "/".join(segments) + chance.choice(["", "", "/"])
+        return "/".join(segments) + chance.choice(["", "", "/"])
+
+    for pattern in ("**/**", "**/b/**", *map(drawn, seeded(60))):
         on_disk = {path.removeprefix(f"{tmp_path}/") for path in glob.glob(f"{tmp_path}/{pattern}", recursive=True)}
         found = {url.removeprefix("gs://b/t/") for url in mlshim.fs.glob(f"gs://b/t/{pattern}")}
         # Before Python 3.12, `file/**` on a disk gives "file/", which is not there.

@@ -65,6 +65,10 @@ def _expand_deep(store: Store, folder: Url, segments: Sequence[str], hidden: boo
             # As in glob.glob, a folder keeps its slash where a last `**` stood for nothing.
             slash = folders_only or (wanted[-1] == "**" and _path_matches(parts, wanted[:-1], hidden, is_folder=True))
             yield folder.child("/".join(parts) + ("/" if slash and parts else ""))
+            # It comes without one as well where that `**` can also stand for its name.
+            is_named = slash and not folders_only and parts and _matches(parts[-1], "*", hidden)
+            if is_named and _path_matches(parts[:-1], wanted, hidden, is_folder=True):
+                yield folder.child("/".join(parts))
 
 
 def _path_matches(parts: Sequence[str], segments: Sequence[str], hidden: bool, *, is_folder: bool) -> bool:
