@@ -14,7 +14,7 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mlshim._core import lifecycle, request_logs
+from mlshim._core import handlers, lifecycle, request_logs
 from mlshim._core.secrets import redact
 from mlshim._core.threads import Background
 
@@ -93,9 +93,11 @@ def lookup(timeout: float = LOOKUP_SECONDS) -> Login:
     import google.auth.transport.requests  # noqa: F401  (A slow import must not count as a silent metadata server.)
 
     key = tuple(os.environ.get(name) for name in ("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG", "HOME"))
+    # Inside `dictConfig`, another thread would wait for logging's lock for as long as we wait for it.
+    found = _find() if key not in _lookups and handlers.is_configuring() else None
     with _lock:
         if key not in _lookups:
-            _lookups[key] = (time.monotonic(), Background(_find, "credentials"))
+            _lookups[key] = (time.monotonic(), Background(lambda: found or _find(), "credentials"))
         started, task = _lookups[key]
     if not task.wait(max(0.0, started + timeout - time.monotonic())):
         raise NoCredentials(f"no Google credentials were found within {timeout:g} s (the metadata server is silent)")
