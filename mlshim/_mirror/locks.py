@@ -63,7 +63,8 @@ def release(fd: int) -> None:
         os.close(fd)
 
 
-def is_taken(path: str) -> bool:
+def is_taken(path: str, *, shared: bool = False) -> bool:
+    """`shared` is how its holders take it. Two who ask about such a lock at once may take each other for one."""
     if fcntl is None:
         return os.path.exists(path)
     try:
@@ -71,7 +72,7 @@ def is_taken(path: str) -> bool:
     except OSError:
         return False
     try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, (fcntl.LOCK_EX if shared else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         fcntl.flock(fd, fcntl.LOCK_UN)
     except BlockingIOError:
         return True

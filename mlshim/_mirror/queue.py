@@ -64,12 +64,15 @@ class Queue:
         self._lock = threading.RLock()
         self._sending = threading.Lock()
         with locks.held(self.file("journal.lock")):
-            if not place.supervised and not locks.is_taken(self.file("users")) and self._catch_up():
+            if not place.supervised and not self._has_users() and self._catch_up():
                 self.give_up("an earlier program ended before it had stored")
             self._user = locks.take(self.file("users"), shared=True)
 
     def file(self, name: str) -> str:
         return self.area.file("queue", name)
+
+    def _has_users(self) -> bool:
+        return locks.is_taken(self.file("users"), shared=True)
 
     def _catch_up(self) -> bool:
         """Returns whether anything is owed."""
@@ -265,6 +268,6 @@ class Queue:
         with locks.held(self.file("journal.lock")):
             if self._user is not None:
                 locks.release(self._user)
-            if not locks.is_taken(self.file("users")) and (self.area.get("queue/failed") or not self._catch_up()):
+            if not self._has_users() and (self.area.get("queue/failed") or not self._catch_up()):
                 self.give_up("write-back could not store")
                 self.area.remove(*(f"queue/{name}" for name in self.area.names("queue") if name != "journal.lock"))

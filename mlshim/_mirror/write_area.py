@@ -57,11 +57,15 @@ def join() -> bool:
     return _user is not None
 
 
+def _has_users(folder: str) -> bool:
+    return locks.is_taken(os.path.join(folder, _USERS), shared=True)
+
+
 def _found_or_made(link: str) -> str | None:
     import tempfile
 
     if found := target_of(link):
-        if locks.is_taken(os.path.join(found, _USERS)):
+        if _has_users(found):
             return found if os.path.basename(found).startswith(_prefix()) else None
         os.remove(link)
         if os.path.isdir(found) and os.stat(found).st_uid == os.geteuid():
@@ -141,7 +145,7 @@ def is_last() -> bool:
     if _user is None or not (folder := path()):
         return False
     locks.release(_user)
-    return not locks.is_taken(os.path.join(folder, _USERS))
+    return not _has_users(folder)
 
 
 def leave() -> None:
@@ -149,7 +153,7 @@ def leave() -> None:
     if _user is not None and (folder := os.environ.pop(_VARIABLE, None)):
         locks.release(_user)
         _user = None
-        if not locks.is_taken(os.path.join(folder, _USERS)):
+        if not _has_users(folder):
             _clear(folder, "native code")
 
 

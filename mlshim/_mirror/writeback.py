@@ -245,8 +245,13 @@ def _before_a_program(event: str, _: object) -> None:
 
 
 def _wake(*_: object) -> None:
-    if not _queues:  # In a forked child.
-        sigterm.end_by_signal()
+    """Having a handler at all is what makes Python tell the listener."""
+
+
+def _forget_handler() -> None:
+    """A forked child has no listener, until it has a queue of its own."""
+    if signal.getsignal(signal.SIGTERM) is _wake:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _on_sigterm() -> None:
@@ -282,3 +287,4 @@ def _in_child() -> None:
 area.on_leaving.append(_on_leaving)
 area.on_first_join.append(_on_first_join)
 lifecycle.after_fork(_in_child)
+sigterm.in_forked_child(_forget_handler)

@@ -156,3 +156,33 @@ def test_it_stays_off_in_a_job_of_several_machines(cloud, monkeypatch, caplog):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     write("gs://bkt/f", b"x")
     assert everything(cloud) == {"f": b"x"} and "write-back stays off" in caplog.text
+
+
+@POSIX
+def test_workers_come_and_go_while_their_parent_owes_the_bucket(installed, cloud):
+    cloud.shape(latency=0.03)
+    source = """
+        import multiprocessing
+        context = multiprocessing.get_context("fork")
+
+        def work(name, stays):
+            Path(f"gs://bkt/{name}").write_text(name)
+            written.set()
+            time.sleep(stays)
+
+        for name, stays, status in (("ends", 0, 0), ("terminated", 300, -signal.SIGTERM)):
+            for number in range(3):
+                Path(f"gs://bkt/{name}{number}").write_text(f"{name}{number}")
+            written, worker = context.Event(), context.Process(target=work, args=(name, stays))
+            worker.start()
+            written.wait()
+            if stays:
+                worker.terminate()
+            worker.join(60)
+            worker.kill()
+            assert worker.exitcode == status
+        Path("gs://bkt/last").write_text("last")
+    """
+    installed(source, env={"MLSHIM_WRITE_BACK": "1"})
+    names = ["last", *(name + number for name in ("ends", "terminated") for number in ("", "0", "1", "2"))]
+    assert everything(cloud) == {name: name.encode() for name in names}

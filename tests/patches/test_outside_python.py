@@ -159,3 +159,12 @@ def test_a_listing_works_while_another_thread_is_importing_the_write_area(run_py
     print(os.listdir("."))
     """
     assert run_python(source).stdout == "['script.py']\n"
+
+
+def test_a_rank_that_ends_leaves_the_link_to_the_others(run):
+    stored = run("""
+rank = {**os.environ, "RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}
+subprocess.run([sys.executable, "-c", "import mlshim; mlshim.install()"], env=rank, check=True)
+native_write("gs://bkt/job/model", b"1")
+""")
+    assert stored == {"job/model": b"1"}
