@@ -138,6 +138,10 @@ def in_multiprocessing_child() -> bool:
     return process.parent_process() is not None or getattr(process.current_process(), "_inheriting", False)
 
 
+def has_started_workers() -> bool:
+    return "multiprocessing.popen_fork" in sys.modules  # Every POSIX start method imports it.
+
+
 def _rank() -> str:
     """What differs for each rank. A trainer's own `RANK=0 WORLD_SIZE=1` or `LOCAL_RANK=0` is no change."""
     rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None

@@ -21,7 +21,17 @@ from mlshim._mirror.locating import locate
 
 by_descriptor: weakref.WeakValueDictionary[int, Hold] = weakref.WeakValueDictionary()
 _lock_files: weakref.WeakKeyDictionary[Any, io.FileIO] = weakref.WeakKeyDictionary()
-readers: weakref.WeakSet[Any] = weakref.WeakSet()
+_readers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def add_reader(reader: object) -> None:
+    _readers[id(reader)] = reader
+
+
+def open_readers() -> list[Any]:
+    """Taken in one step, since other threads may be opening more."""
+    found = (each() for each in _readers.valuerefs())
+    return [reader for reader in found if reader is not None and not reader.closed]
 
 
 def _hold_of(file: Any) -> Hold | None:
@@ -46,7 +56,7 @@ def lock(original: Callable[..., Any], fd: Any, *args: Any) -> Any:
     if owner is not None:
         url = owner.draft.url
         owner.draft.share()  # Whoever has the lock next must see what was written under it.
-    elif owner := next((each for each in list(readers) if _is_descriptor_of(each, fd)), None):
+    elif owner := next((each for each in open_readers() if _is_descriptor_of(each, fd)), None):
         url = locate(owner.name)[1]
     else:
         return original(fd, *args)
@@ -58,7 +68,10 @@ def lock(original: Callable[..., Any], fd: Any, *args: Any) -> Any:
 
 def _is_descriptor_of(reader: Any, fd: Any) -> bool:
     number = fd if isinstance(fd, int) else fd.fileno()
-    return not reader.closed and lexical.is_gs(reader.name) and reader.descriptor() == number
+    try:
+        return lexical.is_gs(reader.name) and reader.descriptor() == number
+    except ValueError:  # Another thread has just closed it.
+        return False
 
 
 def unlock(owner: object) -> None:
@@ -66,9 +79,8 @@ def unlock(owner: object) -> None:
         file.close()
 
 
-@functools.cache
 def watch() -> None:
-    """From the first open writer on, with or without `install()`."""
+    """From the first open writer on, where `install()` has not replaced them."""
     calls: list[tuple[Any, str, Callable[..., Any]]] = [(os, "fsync", fsync), (os, "fdatasync", fsync)]
     if os.name == "posix":
         import fcntl

@@ -53,7 +53,7 @@ class NativeHold(Hold):
             if not self.has_users():
                 self.closed(failed=failed)
             elif not failed and self.is_ours:
-                self.draft.apply(Event.CLOSE, copier=self.copier)
+                self.draft.store_for_now(self.copier)
 
     @classmethod
     def at(cls: type[H], local_path: object) -> H | None:

@@ -91,7 +91,7 @@ def open_raw(store: Store, url: Url, name: str | bytes) -> io.FileIO | Reader:
         found = cache.open_content(store, url)
         raw = _LocalReader(found) if isinstance(found, int) else _StreamReader(found[0], name, found[1])
     raw.name = name
-    locking.readers.add(raw)
+    locking.add_reader(raw)
     return raw
 
 
@@ -99,8 +99,11 @@ _positions: list[tuple[int, int]] = []
 
 
 def _before_fork() -> None:
-    local = (each for each in list(locking.readers) if isinstance(each, _LocalReader) and not each.closed)
-    _positions[:] = [(each.fileno(), each.tell()) for each in local]
+    _positions.clear()
+    for reader in locking.open_readers():
+        if isinstance(reader, _LocalReader):
+            with contextlib.suppress(OSError, ValueError):  # Another thread has just closed it.
+                _positions.append((reader.fileno(), reader.tell()))
 
 
 def _after_fork() -> None:

@@ -72,13 +72,15 @@ _RULES: dict[str, Rule] = {
     "tee": lambda words, at: "a" if _has_letter(words, "a", "--append") else "w",
 }
 
-_running: dict[Any, tuple[list[Stage], list[object]]] = {}
+_PASS_ON_MODES = ("cp", "tar")
+
+_running: dict[int, tuple[Any, list[Stage], list[object]]] = {}
 
 
 def start(original: Callable[..., None], self: Any, args: Sequence[Any], *rest: Any, **options: Any) -> None:
     """`Popen.__init__`, for a list that holds a URL."""
     words = [os.fsdecode(word) for word in args]
-    rule = _RULES.get(os.path.basename(words[0]))
+    rule = _RULES.get(program := os.path.basename(words[0]))
     if rule is None:
         return original(self, args, *rest, **options)
     stages: list[Stage] = []
@@ -88,13 +90,15 @@ def start(original: Callable[..., None], self: Any, args: Sequence[Any], *rest: 
         for at, word in enumerate(words):
             if at and (found := _URL.fullmatch(word)):
                 local[at] = found[1] + _stand_in(spelled_out(found[2]), rule(words, at), stages, loans)
+        for loan in loans if program in _PASS_ON_MODES else ():
+            _give_usual_modes(loan.path)
         original(self, local, *rest, **options)
     except BaseException:
         for stage in stages:
             stage.discard()
         raise
     self.args = args
-    _running[self] = stages, loans
+    _running[self.pid] = self, stages, loans
     lifecycle.on_ending(lifecycle.Phase.FILES, _at_ending)
 
 
@@ -112,20 +116,30 @@ def _stand_in(url: str, use: str, stages: list[Stage], loans: list[Any]) -> str:
     return stage.path + url[len(name) :]
 
 
-def finish(process: Any) -> None:
-    """Once it has ended."""
-    stages, _ = _running.pop(process, ((), ()))
-    for stage in stages:
-        if process.returncode:
-            stage.cut_short(f"{os.path.basename(os.fsdecode(process.args[0]))} ended with status {process.returncode}")
-        else:
-            stage.upload()
+def _give_usual_modes(path: str) -> None:
+    """The cache's files are read-only, and so would be the user's copies of them."""
+    for file in [os.path.join(top, name) for top, _, names in os.walk(path) for name in names] or [path]:
+        if os.path.isfile(file):
+            os.chmod(file, 0o644)
+
+
+def finish(pid: int, status: int) -> None:
+    """Once it has ended. What `mv` has taken away is removed only when what it has made is stored."""
+    process, stages, _ = _running.pop(pid, (None, [], []))
+    left = sorted(stages, key=lambda each: not os.path.lexists(each.path))
+    try:
+        while left and not status:
+            left.pop(0).upload()
+    finally:
+        for stage in left:
+            why = f"ended with status {status}" if status else "wrote another file that could not be stored"
+            stage.cut_short(f"{os.path.basename(os.fsdecode(process.args[0]))} {why}")
 
 
 def _at_ending(_: lifecycle.Ending) -> None:
-    for process in list(_running):
+    for process, *_rest in list(_running.values()):
         if process.poll() is not None:
-            finish(process)
+            finish(process.pid, process.returncode)
 
 
 lifecycle.after_fork(_running.clear)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
-from mlshim._core import scratch, settings
+from mlshim._core import lifecycle, scratch, settings
 from mlshim._core.lexical import mentions_gs
 from mlshim._install.routes import Function, load
 from mlshim._install.table import Patch, Row, Step
 from mlshim._mirror import rescue
 
 _LINK = "gs:"
+_FILE_CLOCK_LAG_NS = 20_000_000  # Files get their times from a clock that ticks.
 
 
 def _write_area() -> Any:
@@ -39,6 +41,7 @@ def _words(args: Any) -> list[str]:
 
 def _popen(original: Function) -> Function:
     def __init__(self: Any, args: Any, *rest: Any, **options: Any) -> None:
+        self._mlshim_started_ns = time.time_ns()
         if any(mentions_gs(word) for word in _words(args)):
             _before_a_program(args)
             if isinstance(args, list | tuple) and not options.get("shell") and not options.get("executable"):
@@ -48,20 +51,31 @@ def _popen(original: Function) -> Function:
     return __init__
 
 
-def _after_a_program(status: int) -> None:
+def _after_a_program(status: int, started_ns: int) -> None:
     if "mlshim._mirror.holds" in sys.modules:
         load("_mirror.holds.collect")()
-    if _write_area():
-        load("_mirror.sweeps.sweep")(ended_well=not status)
+    if _write_area():  # A failure casts no doubt on what was written before the program began.
+        load("_mirror.sweeps.sweep")(ended_well=not status, since_ns=started_ns - _FILE_CLOCK_LAG_NS if status else 0)
+
+
+def _after_waiting(process: Any, status: int | None) -> None:
+    if status is not None and vars(process).setdefault("_mlshim_ended", token := object()) is token:
+        if "mlshim._files.programs" in sys.modules:
+            load("_files.programs.finish")(process.pid, status)
+        _after_a_program(status, vars(process).get("_mlshim_started_ns", 0))
 
 
 def _waiting(original: Function) -> Function:
     def wait(self: Any, *args: Any, **options: Any) -> Any:
-        status = original(self, *args, **options)
-        if status is not None and vars(self).setdefault("_mlshim_ended", token := object()) is token:
-            if "mlshim._files.programs" in sys.modules:
-                load("_files.programs.finish")(self)
-            _after_a_program(status)
+        _after_waiting(self, status := original(self, *args, **options))
+        return status
+
+    return wait
+
+
+def _awaiting(original: Function) -> Function:
+    async def wait(self: Any) -> Any:
+        _after_waiting(self, status := await original(self))
         return status
 
     return wait
@@ -70,8 +84,8 @@ def _waiting(original: Function) -> Function:
 def _system(original: Function) -> Function:
     def system(command: Any) -> int:
         _before_a_program(command)
-        status = original(command)
-        _after_a_program(status)
+        started_ns, status = time.time_ns(), original(command)
+        _after_a_program(status, started_ns)
         return status
 
     return system
@@ -125,12 +139,21 @@ def _scandir(original: Function) -> Function:
     return lambda path=None: _WithoutLink(original(path)) if _holds_the_link(path) else original(path)
 
 
+def _after_workers() -> None:
+    """They may have used the mirror, though this process has not even imported it."""
+    if lifecycle.has_started_workers():
+        load("_mirror.area.leave_all")()
+
+
+lifecycle.after_exit_handlers(_after_workers)
+
 WRAPPERS = {"chdir": _chdir, "listdir": _listdir, "scandir": _scandir}
 """For the local calls of these functions of `os`, whose rows are the standard library's."""
 
 FILES: tuple[Row, ...] = (
     Patch("subprocess", "Popen.__init__", _popen),
     *(Patch("subprocess", f"Popen.{name}", _waiting) for name in ("wait", "poll")),
+    Patch("asyncio.subprocess", "Process.wait", _awaiting),
     Patch("os", "system", _system, sweep=True),
     Step("builtins", _start_sweeps),
     Step("builtins", lambda _: rescue.start()),

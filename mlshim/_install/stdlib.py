@@ -95,6 +95,7 @@ _NORMPATH_IS_NATIVE = getattr(os.path.normpath, "__module__", "") == "posix"  # 
 _OS: dict[str, Factory] = {
     "open": route("_files.descriptors.os_open"),
     "close": _close,
+    **{name: once_loaded("_files.locking.fsync") for name in ("fsync", "fdatasync")},
     **{name: _around(local, route(f"_files.os_calls.{name}")) for name, local in outside.WRAPPERS.items()},
     "lstat": route("_files.os_calls.stat"),
     "unlink": route("_files.os_calls.remove"),

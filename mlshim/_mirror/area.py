@@ -244,6 +244,11 @@ def of_parent(scratch_folder: str) -> Area:
 
 
 def leave_all() -> None:
+    """A pool's workers are terminated, and cannot clear up. So their parent does, though it never used the mirror."""
+    if not _areas and lifecycle.has_started_workers():
+        place = _find(tuple(map(os.environ.get, _SEPARATORS)))
+        if not place.supervised and os.path.isdir(place.path):
+            current()
     for each in list(_areas.values()):
         each.leave()
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mlshim._core import notices
+from mlshim._core import lifecycle, notices
 from mlshim._core.urls import Url, parse
 from mlshim._mirror import area, cache, locks, sharing, unsaved, writeback
 from mlshim._mirror.area import Area
@@ -70,6 +70,7 @@ class Draft:
         self.is_guess = False
         """It was filled with what this process last stored, without asking whether that still stands."""
         self._on_disk = True
+        self._is_final = False  # Nothing can write to the file any more, so it may become the cache's copy.
 
     @classmethod
     def create(cls, url: Url, kind: Kind, *, text: bool = False, over: int | None = None) -> Draft:
@@ -192,6 +193,12 @@ class Draft:
         with self.locked():
             self._apply(event, why, up_to, copier, last=False)
 
+    def store_for_now(self, copier: Copier | None = None) -> None:
+        """While it is still in use. A failed upload raises, and leaves the draft to its users."""
+        with self.locked():
+            self._apply(Event.FLUSH, "", None, None, last=False)
+            self._apply(Event.TICK, "", None, copier, last=False)
+
     def release(self, event: Event, why: str = "") -> None:
         """Let go of one handle. The last to do so decides the draft's fate. A failed upload raises, and is kept."""
         with self.locked() as record:
@@ -200,8 +207,9 @@ class Draft:
             if record.state is not State.ENDED and self.is_held():
                 self.save()
                 if record.kind == "append" and event is not Event.CUT:
-                    self._apply(event, why, None, None, last=False)
+                    self.store_for_now()
                 return
+            self._is_final = event is not Event.CUT and lifecycle.ending() is None
             try:
                 self._apply(event, why, None, None, last=True)
             finally:
@@ -337,7 +345,8 @@ class Draft:
                     raise errors.exists(url) from None
                 raise
         if last:
-            cache.adopt(store, url, generation, path)
+            if self._is_final:
+                cache.adopt(store, url, generation, path)
             return
         record.generation, record.stored, record.digest = generation or None, size, digest
         if record.over is not None:
@@ -357,7 +366,7 @@ class Draft:
             record.generation = generation or None
             record.stored, record.sending = stop, None
             if last and stop == size:
-                if generation and not record.hollow:
+                if self._is_final and not record.hollow:
                     cache.adopt(store, url, generation, self.path)
                 return
             self.save()

@@ -40,8 +40,9 @@ def make_known_folders(words: list[str]) -> None:
         write_area.make_folder(folder)
 
 
-def sweep(*, ended_well: bool = True, even_if_open: bool = False) -> None:
-    if (folder := write_area.path()) and (files := write_area.unstored(folder)):
+def sweep(*, ended_well: bool = True, even_if_open: bool = False, since_ns: int = 0) -> None:
+    written = write_area.unstored(folder) if (folder := write_area.path()) else {}
+    if files := [file for file, stamp in written.items() if write_area.changed_ns(stamp) >= since_ns]:
         from mlshim._mirror import discovered
 
         discovered.collect(files, ended_well=ended_well, even_if_open=even_if_open)

@@ -54,8 +54,7 @@ def local_path(url: Url) -> str | None:
     found = newest(url)
     if found is None or found.record.kind != "append":
         return found.path if found else None
-    found.apply(Event.FLUSH)  # An appender lacks what came before it, and what others have added.
-    found.apply(Event.TICK)
+    found.store_for_now()  # An appender lacks what came before it, and what others have added.
     return None
 
 
@@ -160,8 +159,7 @@ def moving(source: Url | str, target: Url | str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for each in moved:
             stack.enter_context(each.locked())
-            each.apply(Event.FLUSH)
-            each.apply(Event.TICK, copier=copiers.get(each.name))
+            each.store_for_now(copiers.get(each.name))
         yield
         remove_drafts(replaced)
         for each in moved:

@@ -116,6 +116,10 @@ def stamp(file: str) -> str | None:
     return f"{about.st_ctime_ns}-{about.st_size}-{about.st_ino}" if about.st_mode >> 12 == 0o10 else None
 
 
+def changed_ns(stamp: str) -> int:
+    return int(stamp.partition("-")[0])
+
+
 def note_of(file: str, folder: str) -> str:
     """Holds the stamp that the file had when it was last dealt with, and the generation that it may replace."""
     import hashlib

@@ -254,3 +254,71 @@ def test_quick_writes_to_one_name_all_arrive_under_the_services_limit(cloud):
         with mlshim.open("gs://bkt/log", mode) as file:
             file.write(mode)
     assert cloud.get("gs://bkt/log") == b"waa" and any(request.status == 429 for request in cloud.requests)
+
+
+def test_a_file_that_a_child_goes_on_writing_does_not_become_the_caches_copy(installed, cloud):
+    done = installed("""
+        try:
+            with open("gs://bkt/log", "w") as log:
+                print("first", file=log, flush=True)
+                child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log)
+                1 / 0
+        except ZeroDivisionError:
+            child.communicate(b"late")
+        print(json.dumps(Path("gs://bkt/log").read_text()))
+    """)
+    assert printed(done).encode() == cloud.get("gs://bkt/log")
+
+
+def test_one_handles_refused_upload_does_not_end_the_others(installed, cloud, tmp_path):
+    cloud.inject(403, op="write", times=2)
+    done = installed("""
+        import sqlite3
+        logs = [open("gs://bkt/log", "a") for _ in "12"]
+        logs[0].write("1")
+        databases = [sqlite3.connect("gs://bkt/runs.db", isolation_level=None) for _ in "12"]
+        databases[0].execute("create table runs (n)")
+        outcomes("logs[0].close()", "databases[0].close()")
+        logs[1].write("2")
+        databases[1].execute("insert into runs values (1)")
+        logs[1].close(), databases[1].close()
+    """)
+    assert "PermissionError" in done.stdout
+    assert cloud.get("gs://bkt/log") == b"12" and count_rows(cloud, tmp_path) == 1
+
+
+def test_an_fsync_that_was_imported_by_name_counts(installed, cloud):
+    source = """
+        with open("gs://bkt/records", "wb", buffering=0) as file:
+            file.write(b"1")
+            fsync(file.fileno())
+            1 / 0
+    """
+    installed(source, 1, before="from os import fsync")
+    assert everything(cloud) == {"records": b"1"}
+
+
+def test_a_local_lock_is_taken_while_another_thread_opens_an_object(installed, cloud):
+    cloud.put("gs://bkt/a", b"a")
+    installed("""
+        import fcntl
+        readers, local = [open("gs://bkt/a") for _ in "12"], open("script.py")
+
+        def switch(frame, event, _):
+            if frame.f_code.co_name == "__iter__" and "weak" in frame.f_code.co_filename and len(readers) < 9:
+                readers.append(open("gs://bkt/a"))
+
+        sys.settrace(switch)
+        fcntl.flock(local, fcntl.LOCK_SH)
+    """)
+
+
+def test_the_cache_of_workers_that_were_terminated_goes_with_their_parent(installed, cloud, tmp_path):
+    cloud.put("gs://bkt/a", b"a")
+    installed("""
+        import multiprocessing
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply(Path("gs://bkt/a").read_text) == "a"
+            pool.apply_async(time.sleep, [300])
+    """)
+    assert os.listdir(tmp_path / "tmp") == []

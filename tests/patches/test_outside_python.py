@@ -64,6 +64,34 @@ def test_other_programs_get_their_words_and_a_failed_tool_replaces_nothing(insta
     assert done.stdout.strip() == "gs://bkt/a" and cloud.get("gs://bkt/t.tar") == b"good"
 
 
+def test_what_a_tool_copies_out_of_a_bucket_may_be_written_to(installed, cloud, tmp_path):
+    cloud.put("gs://bkt/d/a", b"a")
+    installed("""
+        subprocess.check_call(["cp", "gs://bkt/d/a", "one"])
+        subprocess.check_call(["cp", "-r", "gs://bkt/d", "tree"])
+    """)
+    assert [(tmp_path / name).stat().st_mode & 0o600 for name in ("one", "tree/a")] == [0o600] * 2
+
+
+def test_mv_removes_its_source_only_once_the_target_is_stored(installed, cloud):
+    cloud.put("gs://bkt/a", b"a")
+    cloud.inject(403, op="write")
+    done = installed("print(outcome(subprocess.call, ['mv', 'gs://bkt/a', 'gs://bkt/b']))")
+    assert done.stdout.startswith("PermissionError") and cloud.list("gs://bkt") == ["gs://bkt/a"]
+
+
+def test_a_tool_that_asyncio_ran_has_stored_its_files_when_it_ends(installed):
+    installed("""
+        import asyncio
+
+        async def copy():
+            await (await asyncio.create_subprocess_exec("cp", "script.py", "gs://bkt/a")).wait()
+
+        asyncio.run(copy())
+        assert Path("gs://bkt/a").read_text() == Path("script.py").read_text()
+    """)
+
+
 NATIVE = """
 import ctypes, os, shutil, subprocess, sys, time
 from mlshim._core.urls import parse
@@ -168,3 +196,13 @@ subprocess.run([sys.executable, "-c", "import mlshim; mlshim.install()"], env=ra
 native_write("gs://bkt/job/model", b"1")
 """)
     assert stored == {"job/model": b"1"}
+
+
+def test_an_unrelated_program_that_fails_does_not_put_a_finished_file_in_doubt(run):
+    stored = run("""
+os.system("printf 1 > gs://bkt/job/m")
+native_write("gs://bkt/job/m", b"2")
+time.sleep(0.05)
+subprocess.call(["false"])
+""")
+    assert stored == {"job/m": b"2"}
