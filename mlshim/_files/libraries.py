@@ -99,5 +99,6 @@ def optuna_lock(*args: Any, **options: Any) -> Any:
     return sys.modules["optuna.storages.journal._file"].JournalFileOpenLock(*args, **options)
 
 
-def file_io(file: AnyPath, mode: str = "r", closefd: bool = True, opener: Any = None) -> Any:
-    return descriptors.open_path(file, mode.replace("b", "") + "b", 0, closefd=closefd, opener=opener)
+def file_io(file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> Any:
+    opening = descriptors.open_descriptor if isinstance(file, int) else descriptors.open_path
+    return opening(file, mode.replace("b", "") + "b", 0, closefd=closefd, opener=opener)

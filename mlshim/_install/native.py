@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from mlshim._core.lexical import is_gs, mentions_gs
+from mlshim._core.lexical import DESCRIPTORS, is_gs, mentions_gs
 from mlshim._install.routes import (
     Factory,
     Function,
@@ -158,6 +158,15 @@ def _handle(name: str) -> Factory:
     return constructor(factory)
 
 
+def _file_io(original: Function) -> Function:
+    def call(*args: Any, **options: Any) -> Any:
+        file = args[0] if args else options.get("file")
+        is_remote = file in DESCRIPTORS if type(file) is int else is_gs(file)
+        return (load("_files.libraries.file_io") if is_remote else original)(*args, **options)
+
+    return call
+
+
 _lmdb_read, _av_read = _use("read_later", "path"), _use("read", "file")
 _cv_read, _cv_write = _use("read_if_there", "filename"), _use("keep_writing", "filename")
 _CV_STORAGE = {1: _cv_write, 2: _use("keep_editing", "filename")}  # By WRITE and APPEND.
@@ -204,5 +213,5 @@ FILES: tuple[Row, ...] = (
         "JournalFileSymlinkLock",
         constructor(route("_files.libraries.optuna_lock", "filepath")),
     ),
-    Patch("io", "FileIO", constructor(route("_files.libraries.file_io", "file"))),
+    Patch("io", "FileIO", constructor(_file_io)),
 )

@@ -145,6 +145,8 @@ class _Unbinding(functools.partial[Any]):
 
 
 def _dress(replacement: Any, original: Any, row: Patch) -> Any:
+    if isinstance(replacement, type) and isinstance(original, type) and replacement.__name__ == original.__name__:
+        replacement.__module__, replacement.__qualname__ = row.module, row.attribute  # Where pickle will look for it.
     if not isinstance(replacement, FunctionType):
         return replacement
     vars(replacement)["autograph_info__"] = None  # As for the public functions.

@@ -55,6 +55,8 @@ class Record:
     """An append in doubt, which must go again with the same token and end."""
     damage: str | None = None
     """Why it lacks bytes that were written to it."""
+    closed_as: list[int] | None = None
+    """Its size and time when it was closed and stored, if it is kept only for a fork that may never write to it."""
     version: int = VERSION
 
 
@@ -136,8 +138,23 @@ class Draft:
 
     def hold(self) -> None:
         self.record.holders.append(self.area.member)
-        self.record.shared = True
+        self.record.shared, self.record.closed_as = True, None
         self.save()
+
+    def mark_closed(self) -> None:
+        if (stamp := self._stamp())[0] == self.record.stored:  # Otherwise a fork has written during the upload.
+            self.record.closed_as = stamp
+            self.save()
+
+    def is_left_over(self) -> bool:
+        """Whether nothing has written to it since `mark_closed`, so that the bucket knows at least as much."""
+        with contextlib.suppress(OSError):
+            return self.record.closed_as is not None and self.record.closed_as == self._stamp()
+        return False
+
+    def _stamp(self) -> list[int]:
+        about = os.stat(self.path)
+        return [about.st_size, about.st_mtime_ns]
 
     def mark_stored(self, generation: int | None) -> None:
         """The bucket holds what the file holds now, so an unchanged file is not sent."""

@@ -194,6 +194,8 @@ class Hold:
             self._let_go_at = time.monotonic()
             if not self.lent or record.state is State.OWED:
                 draft.apply(event, why, copier=self.copier)
+                if not self.lent and self.copier is None and record.state is State.OWED:
+                    draft.mark_closed()
 
     def discard(self) -> None:
         """For a handle that could not be made after all."""

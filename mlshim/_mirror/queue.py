@@ -61,6 +61,7 @@ class Queue:
         self._shown: dict[str, Change] = {}
         self._bytes = 0
         self._read_to = 0
+        self._unrecorded = b""  # A failure that the disk had no room for.
         self._lock = threading.RLock()
         self._sending = threading.Lock()
         with locks.held(self.file("journal.lock")):
@@ -107,8 +108,12 @@ class Queue:
             self._catch_up()
             return self._shown.get(str(url))
 
+    def failure(self) -> bytes:
+        """Why sending has stopped, if it has."""
+        return self._unrecorded or self.area.get("queue/failed")
+
     def require_no_failure(self) -> None:
-        if failure := self.area.get("queue/failed"):
+        if failure := self.failure():
             code, cause, fix, url = json.loads(failure)
             cause = f"Write-back has stopped, since this could not be stored: {cause}"
             raise errors.error(code, cause, url, fix)
@@ -174,19 +179,22 @@ class Queue:
             self._send_all()
         finally:
             self._sending.release()
-        if self._catch_up() and not self.area.get("queue/failed"):  # One was added as it ended.
+        if self._catch_up() and not self.failure():  # One was added as it ended.
             self._start_sending()
 
     def _send_all(self) -> None:
         with locks.held(self.file("sending.lock")):
-            while not self.area.get("queue/failed") and self._catch_up():
+            while not self.failure() and self._catch_up():
                 run = self._next_run()
                 try:
                     self._send(run)
                 except Exception as exc:
                     code = exc.errno if isinstance(exc, OSError) and exc.errno else errno.EIO
-                    failure = [code, cause_of(exc), fix_of(exc), run[0].url]
-                    self.area.put("queue/failed", json.dumps(failure).encode())
+                    failure = json.dumps([code, cause_of(exc), fix_of(exc), run[0].url]).encode()
+                    try:
+                        self.area.put("queue/failed", failure)
+                    except OSError:
+                        self._unrecorded = failure
                     notices.warn(f"write-back has stopped, since {run[0].url} could not be stored: {exc}")
                     return
                 self.area.note("queue/done", str(run[-1].end))
@@ -250,9 +258,9 @@ class Queue:
             for change in owed:
                 what = f"{change.kind} {change.url}" + (f" to {change.target}" if change.target else "")
                 if change.file:
-                    with contextlib.suppress(OSError), self._joined([change]) as file:
-                        what += f": {unsaved.keep_copy(Source(file.fileno()), parse(change.url))}"
-                    self.area.remove(f"queue/{change.file}")
+                    with contextlib.suppress(OSError):  # Moved, since a full disk has no room for a copy.
+                        what += f": {unsaved.keep(self.file(change.file), parse(change.url))}"
+                        what += f", from byte {change.start}" if change.start else ""
                 lines.append(what)
             if owed:
                 self.area.note("queue/done", str(owed[-1].end))
@@ -268,6 +276,6 @@ class Queue:
         with locks.held(self.file("journal.lock")):
             if self._user is not None:
                 locks.release(self._user)
-            if not self._has_users() and (self.area.get("queue/failed") or not self._catch_up()):
+            if not self._has_users() and (self.failure() or not self._catch_up()):
                 self.give_up("write-back could not store")
                 self.area.remove(*(f"queue/{name}" for name in self.area.names("queue") if name != "journal.lock"))

@@ -13,5 +13,6 @@ def recover(scratch: str, *, exited_well: bool = False) -> None:
     for each in draft.every(place):
         each.finish_for_the_dead(exited_well=exited_well)
     rescue_for_the_dead(scratch)
-    sweeps.sweep(ended_well=exited_well, even_if_open=True)
+    sweeps.sweep(ended_well=exited_well)
+    sweeps.sweep(ended_well=False, even_if_open=True)  # What is still open may be half written.
     place.leave()

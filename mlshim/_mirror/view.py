@@ -21,6 +21,7 @@ def drafts_of(url: Url) -> list[Draft]:
         each
         for each in draft.named(url)
         if each.record.state is not State.SUPERSEDED
+        and not each.is_left_over()
         and (member in each.record.holders or each.record.shared or each.record.state is State.OWED)
     ]
 

@@ -240,7 +240,7 @@ def _before_a_program(event: str, _: object) -> None:
     """It may read the bucket with a client of its own."""
     if event in _STARTS_A_PROGRAM and not threading.current_thread().name.startswith("mlshim-"):
         for queue in list(_queues.values()):
-            if not queue.area.get("queue/failed"):
+            if not queue.failure():
                 queue.drain()
 
 

@@ -186,3 +186,21 @@ def test_workers_come_and_go_while_their_parent_owes_the_bucket(installed, cloud
     installed(source, env={"MLSHIM_WRITE_BACK": "1"})
     names = ["last", *(name + number for name in ("ends", "terminated") for number in ("", "0", "1", "2"))]
     assert everything(cloud) == {name: name.encode() for name in names}
+
+
+def test_a_failure_that_a_full_disk_cannot_record_still_stops_the_queue(installed, cloud):
+    cloud.inject(403, op="write", times=None)
+    source = """
+        import errno, faulthandler
+        from mlshim._mirror.area import Area
+        faulthandler.dump_traceback_later(20, exit=True)
+
+        def full(*_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        Area.put = full
+        Path("gs://bkt/a").write_text("a")
+        print(outcome(mlshim.sync))
+    """
+    done = installed(source, 120, env={"MLSHIM_WRITE_BACK": "1"})
+    assert "Write-back has stopped" in done.stdout and "Their bytes are kept" in done.stderr

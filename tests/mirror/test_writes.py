@@ -322,3 +322,28 @@ def test_the_cache_of_workers_that_were_terminated_goes_with_their_parent(instal
             pool.apply_async(time.sleep, [300])
     """)
     assert os.listdir(tmp_path / "tmp") == []
+
+
+def test_a_closed_file_that_a_worker_merely_inherited_does_not_hide_the_bucket(installed, cloud):
+    done = installed("""
+        from mlshim._core.urls import parse
+        from mlshim._storage import backends, store
+        wait, wake = os.pipe()
+        with open("gs://bkt/status", "w") as file:
+            file.write("ours")
+            if not (worker := os.fork()):
+                os.close(wake)
+                os._exit(len(os.read(wait, 1)))
+        backends.client_store().write(parse("gs://bkt/status"), store.Source(b"another machine's"))
+        print(Path("gs://bkt/status").read_text())
+    """)
+    assert done.stdout == "another machine's\n" and everything(cloud) == {"status": b"another machine's"}
+
+
+def test_a_descriptor_is_stored_when_its_raw_file_is_closed(installed):
+    installed("""
+        import io
+        with io.FileIO(os.open("gs://bkt/a", os.O_WRONLY | os.O_CREAT), "w") as file:
+            file.write(b"a")
+        assert stored("gs://bkt/a") == b"a"
+    """)

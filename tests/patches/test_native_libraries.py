@@ -59,6 +59,7 @@ def test_what_stands_in_for_file_io_passes_for_it_on_local_files(installed):
         raw = open("script.py", "rb", 0)
         outcomes("isinstance(raw, io.FileIO)", "type(io.FileIO('script.py')) is type(raw)", "type(raw) == io.FileIO",
                  "issubclass(Derived, io.FileIO)", "Derived('script.py').read(1) == raw.read(1)",
-                 "issubclass(io.FileIO, io.RawIOBase)", "not isinstance(raw, Derived)")
+                 "issubclass(io.FileIO, io.RawIOBase)", "not isinstance(raw, Derived)",
+                 "(pickle := __import__('pickle')).loads(pickle.dumps(io.FileIO)) is io.FileIO")
     """)
     assert set(printed(done).values()) == {"True"}, done.stdout

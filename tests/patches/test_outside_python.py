@@ -206,3 +206,14 @@ time.sleep(0.05)
 subprocess.call(["false"])
 """)
     assert stored == {"job/m": b"2"}
+
+
+def test_a_file_that_an_orphan_still_has_open_replaces_nothing(run):
+    stored = run("""
+os.system("printf whole > gs://bkt/job/m")
+fd = libc.creat(b"gs://bkt/job/m", 0o644)
+libc.write(fd, b"HA", 2)
+waits = f"while kill -0 {os.getppid()}; do sleep 0.1; done"
+subprocess.Popen(waits, shell=True, pass_fds=[fd], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+""")
+    assert stored == {"job/m": b"whole", "job/m.found": b"HA"}
