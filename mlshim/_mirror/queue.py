@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Literal
 
@@ -54,18 +55,47 @@ class Change:
     """Its line's end in the journal."""
 
 
+class _Backlog:
+    """One reader's view of the changes that are still to be sent."""
+
+    def __init__(self, place: Area) -> None:
+        self._area = place
+        self.changes: deque[Change] = deque()
+        self.shown: dict[str, Change] = {}
+        self.bytes = 0
+        self.read_to = 0
+
+    def catch_up(self) -> bool:
+        """Returns whether anything is owed."""
+        done, path = int(self._area.noted("queue/done") or 0), self._area.file("queue", "journal")
+        self.read_to = max(self.read_to, done)
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.getsize(path) > self.read_to:
+                with open(path, "rb") as journal:
+                    journal.seek(self.read_to)
+                    for line in (line for line in journal if line.endswith(b"\n")):
+                        self.read_to += len(line)
+                        change = Change(**{**json.loads(line), "end": self.read_to})
+                        self.changes.append(change)
+                        self.shown.update(dict.fromkeys(change.shows, change))
+                        self.bytes += change.size
+        while self.changes and self.changes[0].end <= done:
+            change = self.changes.popleft()
+            self.bytes -= change.size
+            for name in change.shows:
+                if self.shown.get(name) is change:
+                    del self.shown[name]
+        return bool(self.changes)
+
+
 class Queue:
     def __init__(self, place: Area) -> None:
         self.area = place
-        self._changes: deque[Change] = deque()
-        self._shown: dict[str, Change] = {}
-        self._bytes = 0
-        self._read_to = 0
+        self._idle: list[_Backlog] = []
         self._unrecorded = b""  # A failure that the disk had no room for.
-        self._lock = threading.RLock()
         self._sending = threading.Lock()
         with locks.held(self.file("journal.lock")):
-            if not place.supervised and not self._has_users() and self._catch_up():
+            if not place.supervised and not self._has_users() and self._owes():
                 self.give_up("an earlier program ended before it had stored")
             self._user = locks.take(self.file("users"), shared=True)
 
@@ -75,38 +105,33 @@ class Queue:
     def _has_users(self) -> bool:
         return locks.is_taken(self.file("users"), shared=True)
 
-    def _catch_up(self) -> bool:
-        """Returns whether anything is owed."""
-        with self._lock:
-            done = int(self.area.noted("queue/done") or 0)
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.getsize(self.file("journal")) > max(self._read_to, done):
-                    with open(self.file("journal"), "rb") as journal:
-                        self._read_to = journal.seek(max(self._read_to, done))
-                        for line in (line for line in journal if line.endswith(b"\n")):
-                            self._read_to += len(line)
-                            change = Change(**{**json.loads(line), "end": self._read_to})
-                            self._changes.append(change)
-                            self._shown.update(dict.fromkeys(change.shows, change))
-                            self._bytes += change.size
-            while self._changes and self._changes[0].end <= done:
-                change = self._changes.popleft()
-                self._bytes -= change.size
-                for name in change.shows:
-                    if self._shown.get(name) is change:
-                        del self._shown[name]
-            return bool(self._changes)
+    @contextlib.contextmanager
+    def _backlog(self) -> Iterator[_Backlog]:
+        """Up to date, and the caller's alone. Under a lock, a signal handler could not wait for the sender."""
+        try:
+            backlog = self._idle.pop()
+        except IndexError:
+            backlog = _Backlog(self.area)
+        backlog.catch_up()
+        yield backlog
+        self._idle.append(backlog)  # Not after an exception, which may have left it half updated.
+
+    def _owes(self) -> bool:
+        with self._backlog() as backlog:
+            return bool(backlog.changes)
+
+    def _owed_bytes(self) -> int:
+        with self._backlog() as backlog:
+            return backlog.bytes
 
     def shown(self, start: str) -> dict[str, Shown | None]:
         """What the names that begin so will be once the queue is empty."""
-        with self._lock:
-            self._catch_up()
-            return {name: change.shows[name] for name, change in self._shown.items() if name.startswith(start)}
+        with self._backlog() as backlog:
+            return {name: change.shows[name] for name, change in backlog.shown.items() if name.startswith(start)}
 
     def last_change(self, url: Url) -> Change | None:
-        with self._lock:
-            self._catch_up()
-            return self._shown.get(str(url))
+        with self._backlog() as backlog:
+            return backlog.shown.get(str(url))
 
     def failure(self) -> bytes:
         """Why sending has stopped, if it has."""
@@ -122,8 +147,8 @@ class Queue:
         """Wait until a file fits. False, with the queue empty, if it never would."""
         while True:
             self.require_no_failure()
-            owes = self._catch_up()
-            if self._bytes + size <= self.area.room(self._bytes + size):
+            owes, wanted = self._owes(), self._owed_bytes() + size
+            if wanted <= self.area.room(wanted):
                 return True
             if not owes:
                 return False
@@ -142,25 +167,25 @@ class Queue:
     def add(self, change: Change) -> None:
         self.require_no_failure()
         line = json.dumps(vars(change)).encode() + b"\n"
-        with locks.held(self.file("journal.lock")), self._lock:
-            self._catch_up()
-            whole = max(self._read_to, int(self.area.noted("queue/done") or 0))
-            with open(self.file("journal"), "ab") as journal:
-                journal.truncate(whole)  # A process that was killed may have left half a line.
-                journal.write(line)
+        with locks.held(self.file("journal.lock")), open(self.file("journal"), "a+b") as journal:
+            journal.seek(max(0, journal.tell() - 1))
+            if not (journal.read() or b"\n").endswith(b"\n"):
+                with self._backlog() as backlog:  # A process that was killed has left half a line.
+                    journal.truncate(backlog.read_to)
+            journal.write(line)
         self._start_sending()
 
     def drain(self) -> None:
         """Wait for all that is owed now."""
-        with self._lock:
-            if not self._catch_up():
-                return
-            last, total = self._changes[-1].end, self._bytes
-        with Progress("Storing", f"{len(self._changes)} queued changes", total) as progress:
-            while self._catch_up() and int(self.area.noted("queue/done") or 0) < last:
+        with self._backlog() as backlog:
+            last, count, total = backlog.read_to, len(backlog.changes), backlog.bytes
+        if not count:
+            return
+        with Progress("Storing", f"{count} queued changes", total) as progress:
+            while self._owes() and int(self.area.noted("queue/done") or 0) < last:
                 self.require_no_failure()
                 self._wait_a_little()
-                progress.add(max(0, total - (total := min(total, self._bytes))))
+                progress.add(max(0, total - (total := min(total, self._owed_bytes()))))
 
     def _wait_a_little(self) -> None:
         if not self._start_sending():
@@ -169,22 +194,21 @@ class Queue:
 
     def _start_sending(self) -> bool:
         """False where no thread can start."""
-        if self._sending.acquire(blocking=False) and not start_thread(self._run, "write-back", Role.DISPATCH):
-            self._sending.release()
-            return False
-        return True
+        return self._sending.locked() or bool(start_thread(self._run, "write-back", Role.DISPATCH))
 
     def _run(self) -> None:
+        if not self._sending.acquire(blocking=False):
+            return
         try:
             self._send_all()
         finally:
             self._sending.release()
-        if self._catch_up() and not self.failure():  # One was added as it ended.
+        if self._owes() and not self.failure():  # One was added as it ended.
             self._start_sending()
 
     def _send_all(self) -> None:
         with locks.held(self.file("sending.lock")):
-            while not self.failure() and self._catch_up():
+            while not self.failure() and self._owes():
                 run = self._next_run()
                 try:
                     self._send(run)
@@ -203,11 +227,11 @@ class Queue:
     def _next_run(self) -> list[Change]:
         """The first change, with the writes to the same name that follow it at once."""
         begun = [int(number) for number in self.area.noted("queue/begun").split()]
-        with self._lock:
-            run = [self._changes[0]]
+        with self._backlog() as backlog:
+            run = [backlog.changes[0]]
             # An append that is in doubt must go again as it was.
-            limit = begun[1] if begun and begun[0] == run[0].end else self._read_to
-            for change in self._changes if run[0].file else ():
+            limit = begun[1] if begun and begun[0] == run[0].end else backlog.read_to
+            for change in backlog.changes if run[0].file else ():
                 if change is not run[0]:
                     if change.url != run[0].url or not change.file or change.end > limit:
                         break
@@ -252,9 +276,8 @@ class Queue:
 
     def give_up(self, why: str) -> None:
         """Move what is owed out of the mirror, and name it."""
-        with self._lock:
-            self._catch_up()
-            owed, lines = list(self._changes), []
+        with self._backlog() as backlog:
+            owed, lines = list(backlog.changes), []
             for change in owed:
                 what = f"{change.kind} {change.url}" + (f" to {change.target}" if change.target else "")
                 if change.file:
@@ -276,6 +299,6 @@ class Queue:
         with locks.held(self.file("journal.lock")):
             if self._user is not None:
                 locks.release(self._user)
-            if not self._has_users() and (self.failure() or not self._catch_up()):
+            if not self._has_users() and (self.failure() or not self._owes()):
                 self.give_up("write-back could not store")
                 self.area.remove(*(f"queue/{name}" for name in self.area.names("queue") if name != "journal.lock"))

@@ -68,7 +68,8 @@ def open_draft(store: Store, url: Url, mode: str, *, kind: Kind = "replace", tex
     if mode == "x" or (mode in ("r+", "c") and writeback.affects(url)):
         writeback.sync()
     with draft.name_lock(url):
-        others = [each for each in draft.named(url) if each.record.state in (State.OPEN, State.OWED)]
+        in_use = (each for each in draft.named(url) if each.record.state in (State.OPEN, State.OWED))
+        others = [each for each in in_use if not each.is_left_over()]
         if mode == "x" and (others or folders.look(store, url)):
             raise errors.exists(url)
         if others and mode != "w" and (joined := _joined(others[-1], mode, kind)):

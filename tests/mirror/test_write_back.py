@@ -204,3 +204,49 @@ def test_a_failure_that_a_full_disk_cannot_record_still_stops_the_queue(installe
     """
     done = installed(source, 120, env={"MLSHIM_WRITE_BACK": "1"})
     assert "Write-back has stopped" in done.stdout and "Their bytes are kept" in done.stderr
+
+
+def test_a_signal_handler_may_save_and_sync_at_any_step_of_the_queue(installed, cloud):
+    source = """
+        import faulthandler
+        faulthandler.dump_traceback_later(60, exit=True)
+        steps = {}
+
+        def interrupt(frame, *_):
+            if frame.f_code.co_filename.endswith("_mirror/queue.py"):
+                if frame.f_lineno not in steps:
+                    steps[frame.f_lineno] = Path(f"gs://bkt/handler{len(steps)}").write_text("h")
+                    mlshim.sync()
+                return interrupt
+
+        Path("gs://bkt/first").write_text("h")
+        sys.settrace(interrupt)
+        Path("gs://bkt/second").write_text("h")
+        sys.settrace(None)
+        print(len(steps))
+    """
+    count = int(installed(source, env={"MLSHIM_WRITE_BACK": "1"}).stdout)
+    names = ["first", "second", *(f"handler{number}" for number in range(count))]
+    assert count > 10 and everything(cloud) == dict.fromkeys(names, b"h")
+
+
+def test_the_ranks_of_one_machine_share_the_queue(installed, cloud, tmp_path):
+    (tmp_path / "rank.py").write_text("""
+import os, sys, mlshim
+mlshim.install()
+for step in range(10):
+    with open("gs://bkt/log", "a") as log:
+        log.write(f"{sys.argv[1]}{step}\\n")
+    with open(partial := f"gs://bkt/{sys.argv[1]}.tmp", "w") as file:
+        file.write(str(step))
+    os.replace(partial, partial[:-4])
+    assert open(partial[:-4]).read() == str(step)
+""")
+    source = """
+        ranks = [subprocess.Popen([sys.executable, "rank.py", name]) for name in "ab"]
+        assert [rank.wait() for rank in ranks] == [0, 0]
+    """
+    installed(source, env={"MLSHIM_WRITE_BACK": "1"})
+    stored = everything(cloud)
+    assert sorted(stored.pop("log").decode().split()) == [f"{name}{step}" for name in "ab" for step in range(10)]
+    assert stored == {"a": b"9", "b": b"9"}

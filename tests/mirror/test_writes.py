@@ -335,9 +335,11 @@ def test_a_closed_file_that_a_worker_merely_inherited_does_not_hide_the_bucket(i
                 os.close(wake)
                 os._exit(len(os.read(wait, 1)))
         backends.client_store().write(parse("gs://bkt/status"), store.Source(b"another machine's"))
-        print(Path("gs://bkt/status").read_text())
+        print(Path("gs://bkt/status").read_text(), open("gs://bkt/status", "r+").read())
     """)
-    assert done.stdout == "another machine's\n" and everything(cloud) == {"status": b"another machine's"}
+    assert done.stdout == "another machine's another machine's\n" and everything(cloud) == {
+        "status": b"another machine's"
+    }
 
 
 def test_a_descriptor_is_stored_when_its_raw_file_is_closed(installed):
