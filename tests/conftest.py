@@ -61,6 +61,12 @@ def _restore_environment():
 
 
 @pytest.fixture
+def tmp_path(tmp_path_factory):
+    """A short one: as TMPDIR it holds multiprocessing's sockets, whose paths have a limit."""
+    return tmp_path_factory.mktemp("t")
+
+
+@pytest.fixture
 def outside_env():
     """The environment that pytest was started in, for tests that were pointed at a server of the user's choice."""
     return OUTSIDE_ENV

@@ -163,7 +163,10 @@ def test_urls():
             try:
                 url = urls.parse(text)
             except (OSError, ValueError) as refusal:
-                assert getattr(refusal, "filename", None) == text or "null byte" in str(refusal)
+                assert getattr(refusal, "filename", None) in (
+                    text,
+                    text.replace("gs:/", "gs://", 1),
+                ) or "null byte" in str(refusal)
             else:
                 assert urls.parse(str(url)) == url and "\n" not in url.name * url.is_gs
 

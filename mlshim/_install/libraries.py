@@ -70,7 +70,7 @@ _KERAS_HELPERS = {
 }
 
 
-def _failing_as_gfile_does(factory: Factory) -> Factory:
+def failing_as_gfile_does(factory: Factory) -> Factory:
     def wrapped(original: Function) -> Function:
         routed = factory(original)
 
@@ -93,7 +93,7 @@ def _failing_as_gfile_does(factory: Factory) -> Factory:
 # code has just written, and which a job on PyTorch or JAX does not have.
 _KERAS_ROWS = (
     *(
-        Patch("keras.src.utils.file_utils", name, _failing_as_gfile_does(factory), optional=True)
+        Patch("keras.src.utils.file_utils", name, failing_as_gfile_does(factory), optional=True)
         for name, factory in _KERAS_HELPERS.items()
     ),
     Patch(

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from mlshim._core.lexical import DESCRIPTORS, is_gs, mentions_gs
+from mlshim._install.libraries import failing_as_gfile_does
 from mlshim._install.routes import (
     Factory,
     Function,
@@ -64,8 +65,6 @@ _CALLS = (
     ("onnx", "load_model load", "read_onnx", "f", 0),
     ("onnx.checker", "check_model", "read_onnx", "model", 0),
     ("onnxruntime", "InferenceSession.__init__", "read_onnx", "path_or_bytes", 1),
-    ("keras.src.saving.saving_lib", "save_weights_only", "write", "filepath", 1),
-    ("keras.src.saving.saving_lib", "load_weights_only", "read_keras_weights", "filepath", 1),
     ("tensorflow.lite.python.interpreter", "Interpreter.__init__", "read", "model_path", 1),
     ("scipy.io", "mmwrite", "write", "target", 0),
     ("scipy.io", "mmread mminfo", "read_by_stem", "source", 0),
@@ -93,6 +92,7 @@ _POLARS = (
     ("polars", " ".join(f"DataFrame.write_{each}" for each in _FORMATS), "write", "file", 1),
 )
 
+_KERAS = "keras.src.saving.saving_lib"
 _KEYWORD_ONLY = 99
 
 
@@ -183,6 +183,8 @@ FILES: tuple[Row, ...] = (
     *(row for module, names, *use in _CALLS for row in _rows(module, names, _use(*use))),  # type: ignore[arg-type]
     *(row for module, names, *use in _POLARS for row in _rows(module, names, _polars(*use))),  # type: ignore[arg-type]
     *_rows("polars", " ".join(f"LazyFrame.sink_{each}" for each in _FORMATS), _polars_sink),
+    *_rows(_KERAS, "save_weights_only", failing_as_gfile_does(_use("write", "filepath", 1))),
+    *_rows(_KERAS, "load_weights_only", failing_as_gfile_does(_use("read_keras_weights", "filepath", 1))),
     *_rows("safetensors", "safe_open", constructor(_use("read", "filename"))),
     *_rows("tokenizers", "Tokenizer.train", _if_any_is_remote("_files.uses.train_tokenizer")),
     *_rows(

@@ -44,6 +44,7 @@ def test_a_handler_from_dict_config_labels_its_entries_as_the_service_does(run_j
     """
     spec = {"cluster": {}, "task": {"type": "workerpool1", "index": 0, "trial": "3"}}
     run_job(source, env={"CLUSTER_SPEC": json.dumps(spec)})
+    assert len(stored(cloud)) == 2, stored(cloud)
     loss, failure = stored(cloud)
     assert loss["logName"] == "projects/123456789/logs/my%2Flog"
     assert loss["resource"] == {
