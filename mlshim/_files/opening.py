@@ -163,7 +163,9 @@ def stack_writer(hold: FileHold, name: Any, mode: str, buffering: int, text_opti
             layers.append((writer.BufferedRandom if "+" in mode else writer.BufferedWriter)(layers[-1], size))
             layers[-1]._hold = hold
         if "b" not in mode:
+            was_lent = hold.lent
             layers.append(writer.TextWriter(layers[-1], **text_options))
+            hold.lent = was_lent  # Python 3.10 asks for the descriptor, only to see whether it is a terminal's.
             layers[-1]._hold = hold
             layers[-1].mode = mode
     except BaseException:
