@@ -46,6 +46,7 @@ class Hold:
         self._flushed: int | None = None
         self._sent: object = None  # What `_progress` was at the last store.
         self._flushes, self._due = 0, 0.0
+        self._publishing = threading.Lock()
         endings.watch()
         _holds[self] = None
         lifecycle.on_ending(lifecycle.Phase.FILES, _at_ending)
@@ -99,12 +100,16 @@ class Hold:
         return self._flushed, self._flushes
 
     def _publish(self) -> None:
+        # A library may flush with a lock held that the clock's copier is waiting for, so neither waits for the other.
+        if not self._publishing.acquire(blocking=False):
+            return
         started = time.monotonic()
-        up_to, progress = self._progress()
         try:
+            up_to, progress = self._progress()
             self.draft.apply(Event.TICK, up_to=up_to, copier=self.copier)
             self._sent = progress
         finally:
+            self._publishing.release()
             took, size = time.monotonic() - started, self.draft.record.stored or 0
             self._due = time.monotonic() + max(_LEAST_SECONDS, 5 * took, min(size / _BYTES_A_SECOND, _MOST_SECONDS))
 

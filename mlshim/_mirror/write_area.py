@@ -79,7 +79,11 @@ def _found_or_made(link: str) -> str | None:
 def _link(folder: str) -> str | None:
     """Returns the link in the working directory, if it is new."""
     with contextlib.suppress(OSError):
-        os.symlink(folder, link := os.path.abspath(f"./{LINK}"))
+        if (link := os.path.abspath(f"./{LINK}")).startswith("/gcs/"):
+            return None  # On the mount it would be an object in the user's bucket.
+        if (found := target_of(link)) and not _has_users(found):
+            os.remove(link)
+        os.symlink(folder, link)
         with open(os.path.join(folder, _LINKS), "ab") as links:
             links.write(os.fsencode(link) + b"\0")
         return link
@@ -145,11 +149,15 @@ def unstored(folder: str, top: str | None = None) -> dict[str, str]:
 
 
 def is_last() -> bool:
-    """Whether no other process is using the link. Call it just before `leave`."""
+    """Whether no other process is using the link."""
+    global _user
     if _user is None or not (folder := path()):
         return False
     locks.release(_user)
-    return not _has_users(folder)
+    alone = not _has_users(folder)
+    with contextlib.suppress(OSError):
+        _user = locks.take(os.path.join(folder, _USERS), shared=True)
+    return alone
 
 
 def leave() -> None:

@@ -63,7 +63,12 @@ class Delivery:
         leftovers = os.path.isdir(self._scratch) and bool(os.listdir(self._scratch))
         leftovers = leftovers or bool((written := write_area.path()) and write_area.unstored(written))
         if self._final or leftovers:
-            self._send(report=self._final, scratch=self._scratch if leftovers else None, status=str(status))
+            self._send(
+                report=self._final,
+                scratch=self._scratch if leftovers else None,
+                status=str(status),
+                alone="yes" if write_area.is_last() else None,
+            )
         if self._last is not None:
             self._last.result()
         write_area.leave()
@@ -102,7 +107,7 @@ def deliver() -> None:
     _try("log the report", lambda: _log([report for report, _ in reports], errand.get("warning")))
     if scratch := errand.get("scratch"):
         _try("deliver the last logs", lambda: _drain(scratch))
-        _try("store the files that are owed", lambda: _recover(scratch, errand["status"] == "0"))
+        _try("store the files that are owed", lambda: _recover(scratch, errand["status"] == "0", bool(errand["alone"])))
 
 
 def _try(what: str, step: Callable[[], None]) -> None:
@@ -131,7 +136,7 @@ def _drain(scratch: str) -> None:
     delivery.drain(scratch, publish.SECONDS)
 
 
-def _recover(scratch: str, exited_well: bool) -> None:
+def _recover(scratch: str, exited_well: bool, alone: bool) -> None:
     from mlshim._mirror import recovery
 
-    recovery.recover(scratch, exited_well=exited_well)  # A failure gives this process its status.
+    recovery.recover(scratch, exited_well=exited_well, alone=alone)  # A failure gives this process its status.

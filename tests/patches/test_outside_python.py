@@ -217,3 +217,18 @@ waits = f"while kill -0 {os.getppid()}; do sleep 0.1; done"
 subprocess.Popen(waits, shell=True, pass_fds=[fd], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 """)
     assert stored == {"job/m": b"whole", "job/m.found": b"HA"}
+
+
+def test_a_run_that_ends_leaves_the_open_file_of_another_in_its_folder(run, cloud):
+    stored = run("""
+if "inner" in os.environ:
+    sys.exit(3)
+fd = libc.creat(b"gs://bkt/job/m", 0o644)
+libc.write(fd, b"first ", 6)
+env = {name: value for name, value in os.environ.items() if not name.startswith("_MLSHIM")}
+assert subprocess.call([sys.executable, "-m", "mlshim", "run", *sys.argv], env={**env, "inner": "1"}) == 3
+assert in_bucket("gs://bkt/job/m") is None
+libc.write(fd, b"second", 6)
+libc.close(fd)
+""")
+    assert stored == {"job/m": b"first second"}
