@@ -43,8 +43,8 @@ def test_a_handler_from_dict_config_labels_its_entries_as_the_service_does(run_j
             logging.exception("failed")
     """
     spec = {"cluster": {}, "task": {"type": "workerpool1", "index": 0, "trial": "3"}}
-    run_job(source, env={"CLUSTER_SPEC": json.dumps(spec)})
-    assert len(stored(cloud)) == 2, stored(cloud)
+    done = run_job(source, env={"CLUSTER_SPEC": json.dumps(spec)})
+    assert len(stored(cloud)) == 2, f"{stored(cloud)}\n{done.stderr}"
     loss, failure = stored(cloud)
     assert loss["logName"] == "projects/123456789/logs/my%2Flog"
     assert loss["resource"] == {
