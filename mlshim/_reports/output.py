@@ -16,7 +16,7 @@ LOG_FIELD = "mlshim_report"  # Marks a report's log entry, which is a line of ou
 _DUMP_START = ("Fatal Python error: ", "Windows fatal exception: ")
 _DUMP_LINE = re.compile(
     r'(?:Current thread|Thread) 0x|Stack \(most|Extension modules: |  File ".*", line \S+ in |  <no Python|  Garbage-'
-    r"|  \.\.\.$"
+    r"|  \.\.\.$|Current thread's C stack|  Binary file |  <(?:cannot get C stack|truncated rest)"
 )
 _DUMPED_THREAD = re.compile(r"^(Current thread|Thread) (0x\w{1,20})\b.{0,200}:\n((?:  .*\n?)*)", re.MULTILINE)
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)', re.MULTILINE)
