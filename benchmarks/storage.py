@@ -12,6 +12,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import uuid
 from typing import Any
 
@@ -59,7 +60,12 @@ def run_once(name: str, arguments: list[str], cloud: LocalCloud | None, tls: boo
     if cloud and (tls or name in THROUGH_PROXY):
         del env["STORAGE_EMULATOR_HOST"]
     command = [sys.executable, clients.__file__, name, *arguments]
-    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+    with (
+        tempfile.TemporaryDirectory() as cold,  # For an empty cache.
+        subprocess.Popen(
+            command, env={**env, "TMPDIR": cold}, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as child,
+    ):
         child.stdout.readline()
         first = len(cloud.requests) if cloud else 0
         with contextlib.suppress(BrokenPipeError):

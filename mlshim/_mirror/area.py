@@ -70,9 +70,11 @@ class Area:
 
     def join(self) -> None:
         """Raises OSError where the disk will not have the folder. Reading goes on without it."""
-        if self._held and os.path.isdir(self.file("members", self.member)):
+        if self._has_joined():
             return
         with _lock:
+            if self._has_joined():
+                return
             self._let_go()
             while True:
                 with contextlib.suppress(FileNotFoundError):  # The last to leave was removing it.
@@ -83,6 +85,9 @@ class Area:
             lifecycle.on_ending(lifecycle.Phase.CLEANUP, _at_ending)
         for step in on_first_join if is_first else ():
             step(self)
+
+    def _has_joined(self) -> bool:
+        return bool(self._held) and os.path.isdir(self.file("members", self.member))
 
     def _enter(self) -> bool:
         with contextlib.suppress(FileExistsError):

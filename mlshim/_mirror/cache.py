@@ -35,7 +35,7 @@ def _look(store: Store, url: Url, *, known: Entry | None = None, explain: bool =
     def read(unless: int | None) -> Snapshot:
         return folders.snapshot_of(store, url, unless) if explain else store.read(url, unless=unless)
 
-    if not store.versioned or url.names_folder or writeback.affects(url):
+    if not _is_cached(store) or url.names_folder or writeback.affects(url):
         return read(None)
     place, key = area.current(), area.key(url)
     answer = known or freshness.answer(url, "read")
@@ -78,8 +78,13 @@ def _came_whole(snapshot: Snapshot) -> bool:
     return len(snapshot.head) == snapshot.entry.size and not snapshot.entry.gzipped
 
 
+def _is_cached(store: Store) -> bool:
+    """mlshim's own commands read each object once."""
+    return store.versioned and not settings.is_tool()
+
+
 def _can_keep(store: Store, snapshot: Snapshot) -> bool:
-    return store.versioned and bool(snapshot.entry.generation)
+    return _is_cached(store) and bool(snapshot.entry.generation)
 
 
 def open_content(store: Store, url: Url) -> int | tuple[Snapshot, Callable[[], IO[bytes]] | None]:

@@ -192,3 +192,12 @@ def test_a_dense_read_is_fetched_ahead_and_a_sparse_sample_is_not(cloud, run_pyt
     assert done.returncode == 0, done.stderr
     names = [request.name for request in cloud.requests if request.op == "read"]
     assert len(names) == len(set(names)) <= 400 and asked(cloud).count("list") <= 15
+
+
+def test_threads_that_all_begin_at_once_keep_each_others_copies(cloud):
+    urls = [f"gs://bkt/{number}" for number in range(100)]
+    for url in urls:
+        cloud.put(url, b"x")
+    for _ in range(2):
+        assert [data for _, data in mlshim.read_many(urls)] == [b"x"] * 100
+    assert downloaded(cloud) == 100
