@@ -101,8 +101,8 @@ class Area:
                 self._clear()  # Times in it may be from before a reboot.
             for part in (*PRECIOUS, *_DISPOSABLE, "members"):
                 os.makedirs(self.file(part), exist_ok=True)
-            self._held.append(locks.take(self.file("members", f"{self.member}.lock")) or 0)
             os.makedirs(self.file("members", self.member), exist_ok=True)
+            self._held.append(locks.take(self.file("members", f"{self.member}.lock")) or 0)
         return is_first
 
     def is_alive(self, member: str) -> bool:
