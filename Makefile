@@ -40,8 +40,7 @@ lint: .venv/.dev
 benchmarks: .venv/.benchmarks
 	$(BIN)/python $(COMPILE)
 	mkdir -p .cache
-	$(BIN)/python benchmarks/storage.py --json .cache/storage.json
-	$(BIN)/python benchmarks/chart.py .cache/storage.json docs/storage.svg
+	$(BIN)/python benchmarks/storage.py
 	PATH=$$PATH:$(CURDIR)/.venv-gcsfuse/bin $(BIN)/python benchmarks/mount.py --json .cache/mount.json
 	$(BIN)/python benchmarks/chart.py .cache/mount.json docs/mount.svg
 	$(BIN)/python benchmarks/million.py

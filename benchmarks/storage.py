@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--unshaped", action="store_true", help="no 20 ms a request, no 50 MB/s a connection")
     parser.add_argument("--tls", action="store_true", help="send every client through the TLS proxy (not gcsfs)")
     parser.add_argument("--bucket", metavar="gs://BUCKET", help="use a real bucket, with your own credentials")
-    parser.add_argument("--json", metavar="FILE", help="also write the figures here, for chart.py")
+    parser.add_argument("--json", metavar="FILE", help="also write the figures here")
     args = parser.parse_args()
     if args.tls:  # gcsfs ignores https_proxy, and would go to Google.
         args.clients = [name for name in args.clients if name != "gcsfs"]
