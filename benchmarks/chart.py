@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 PANELS = {
     "epochs": "3 epochs over 1,200 files, cold",
     "later": "A later epoch",
-    "walk": "os.walk and getsize, 1,500 files",
+    "walk": "os.walk, 1,500 sizes",
     "write": "Write 200 small files",
     "save": "torch.save, 256 MiB",
     "load": "torch.load, 256 MiB",
