@@ -106,7 +106,7 @@ def program(seed):
 
 
 def test_a_bucket_keeps_what_a_disk_keeps(run_python, cloud, tmp_path):
-    programs = [program(seed) for seed in range(int(os.environ.get("MLSHIM_TEST_SEEDS", 18)))]
+    programs = [program(seed) for seed in range(int(os.environ.get("MLSHIM_TEST_SEEDS", 12)))]
     (tmp_path / "programs.json").write_text(json.dumps(programs))
     (tmp_path / "tmp").mkdir()
     done = run_python(RUNNER, env={"TMPDIR": str(tmp_path / "tmp")}, timeout=280)

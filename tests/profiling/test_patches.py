@@ -70,7 +70,7 @@ scene("cpu run", run)
 scene("cpu profiler", profiler, "gs://b/cpu")
 
 def hooks():
-    return [BaseSession._call_tf_sessionrun.__code__.co_filename, _pywrap_profiler.ProfilerSession.__module__]
+    return [BaseSession._call_tf_sessionrun.__code__.co_filename, _pywrap_profiler.ProfilerSession.stop.__module__]
 scene("installed", hooks)
 mlshim.install(profiling=False)
 scene("switched off", hooks)
