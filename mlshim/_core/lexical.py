@@ -13,6 +13,7 @@ MOUNT = "/gcs/"
 STARTS = (PREFIX, MOUNT) if settings.stands_in_for_mount() else (PREFIX,)
 """How a path into a bucket begins, in this process."""
 _BYTES_STARTS = tuple(start.encode() for start in STARTS)
+LOCAL_FOLDER = "gs:"  # What the kernel takes the start of a URL for.
 
 DESCRIPTORS: dict[int, Any] = {}
 """The drafts behind `os.open`'s descriptors. Kept here so that asking about a local descriptor loads no storage."""

@@ -15,12 +15,11 @@ from mlshim._files.opening import local_copy
 from mlshim._mirror import cache
 from mlshim._mirror.cache import Loan
 from mlshim._mirror.locating import locate
-from mlshim._storage import transfers
+from mlshim._storage import glob, transfers
 
 Needs = Callable[[str], Iterable[str]]
 """Given a file's local copy, names the files that it refers to, as they are spelled there."""
 
-_MAGIC = re.compile(r"[*?[]")
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")
 
 
@@ -34,7 +33,7 @@ def borrow(path: AnyPath, needs: Needs | None = None) -> Loan:
         return _tree(url, found, "")
     except FileNotFoundError:
         url = locate(path)[1]
-        magic = _MAGIC.search(url.name)
+        magic = glob.MAGIC.search(url.name)
         top = Url(url.root, url.name[: url.name.rfind("/", 0, magic.start()) + 1]) if magic else url
         rest = url.name[len(top.name) :]
         names = patterns.matches(str(top), rest, recursive=True, hidden=False) if magic else []

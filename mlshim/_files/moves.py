@@ -71,9 +71,10 @@ def copy_entries(source: Place, target: Place, found: list[Entry], *, merge: boo
         folders.require_no_file_above(writeback.store_for(target), target.as_file())
     writeback.sync()
     transfers.copy_entries(source, target, found, keep_times=keep_times)
-    for written in view.drafts_within(target) if isinstance(target, Url) else ():
-        if isinstance(target, Url) and any(target.child(entry.name) == written.url for entry in found):
-            draft.supersede(written.url)
+    if isinstance(target, Url):
+        for written in view.drafts_within(target):
+            if any(target.child(entry.name) == written.url for entry in found):
+                draft.supersede(written.url)
 
 
 def remove_tree(url: Url) -> None:

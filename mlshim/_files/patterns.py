@@ -16,8 +16,6 @@ from mlshim._mirror.locating import locate
 from mlshim._storage import errors
 from mlshim._storage import glob as _glob
 
-_MAGIC = re.compile(r"[*?[]")
-
 
 def iglob(
     pathname: AnyPath,
@@ -37,7 +35,7 @@ def iglob(
 
 def matches(root: AnyPath, pattern: str, *, recursive: bool, hidden: bool) -> list[str]:
     """The matches of a pattern, spelled as it is. It starts from `root`, whose own name is taken literally."""
-    magic = _MAGIC.search(pattern)
+    magic = _glob.MAGIC.search(pattern)
     if magic is None:
         return [pattern] if exists(os.path.join(os.fsdecode(root), pattern)) else []
     fixed = pattern[: pattern.rfind("/", 0, magic.start()) + 1]

@@ -105,14 +105,14 @@ def _rows(module: str, names: str, factory: Factory) -> list[Row]:
     return [Patch(module, name, factory, sweep="." not in name, optional=True) for name in names.split()]
 
 
-def _by_mode(name: str, position: int, mode_name: str = "mode") -> Factory:
+def _by_mode(name: str, position: int) -> Factory:
     """For a handle that is opened with a mode, which follows the path."""
     reading, writing, editing = (_use(use, name, position) for use in ("read", "keep_writing", "keep_editing"))
 
     def choose(mode: Any) -> Factory:
         return writing if str(mode)[0] in "wx" else editing if mode and str(mode).strip("rb") else reading
 
-    return by_argument(mode_name, position + 1, choose)
+    return by_argument("mode", position + 1, choose)
 
 
 def _if_any_is_remote(target: str) -> Factory:

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlshim._core import lifecycle, scratch, settings
-from mlshim._core.lexical import mentions_gs
+from mlshim._core.lexical import LOCAL_FOLDER, mentions_gs
 from mlshim._install.routes import Function, load
 from mlshim._install.table import Patch, Row, Step
 from mlshim._mirror import rescue
 
-_LINK = "gs:"
 _FILE_CLOCK_LAG_NS = 20_000_000  # Files get their times from a clock that ticks.
 
 
@@ -106,13 +105,13 @@ def _holds_the_link(path: Any) -> bool:
     if not (write_area := _write_area()) or not (path is None or isinstance(path, str | bytes | os.PathLike)):
         return False
     folder = os.fsdecode(path or ".")
-    return folder[:4] != "gs:/" and write_area.target_of(f"{folder}/{_LINK}") is not None
+    return folder[:4] != "gs:/" and write_area.target_of(f"{folder}/{LOCAL_FOLDER}") is not None
 
 
 def _listdir(original: Function) -> Function:
     def listdir(path: Any = None) -> list[Any]:
         names = original(path)
-        return [name for name in names if os.fsdecode(name) != _LINK] if _holds_the_link(path) else names
+        return [name for name in names if os.fsdecode(name) != LOCAL_FOLDER] if _holds_the_link(path) else names
 
     return listdir
 
@@ -126,7 +125,7 @@ class _WithoutLink:
 
     def __next__(self) -> Any:
         entry = next(self._entries)
-        return next(self._entries) if os.fsdecode(entry.name) == _LINK else entry
+        return next(self._entries) if os.fsdecode(entry.name) == LOCAL_FOLDER else entry
 
     def __enter__(self) -> _WithoutLink:
         return self

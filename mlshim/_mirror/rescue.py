@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 
 from mlshim._core import lifecycle, notices, scratch, settings
+from mlshim._core.lexical import LOCAL_FOLDER
 
-_STRAY = "gs:"
 _NAMED = 10
 _NOTE = "stray-folders.jsonl"
 _NOTE_VERSION = 1
@@ -60,7 +60,7 @@ def note_directory() -> None:
     if _pid != os.getpid():
         return
     try:
-        folder = os.getcwd() + os.sep + _STRAY
+        folder = os.getcwd() + os.sep + LOCAL_FOLDER
     except OSError:
         return
     if folder in _found:
@@ -88,7 +88,7 @@ def _survey(folder: str) -> _Stamps:
 def _rescue(_: lifecycle.Ending) -> None:
     if _pid == os.getpid() and not lifecycle.in_multiprocessing_child():
         with contextlib.suppress(OSError):  # Without install(), nothing tells us of a `chdir`.
-            folder = os.getcwd() + os.sep + _STRAY
+            folder = os.getcwd() + os.sep + LOCAL_FOLDER
             _found.setdefault(folder, {path: at for path, at in _survey(folder).items() if at[0] < _started_ns})
         for folder, before in list(_found.items()):
             _upload_new(folder, before)

@@ -2,7 +2,7 @@
 
 `gs:` in the working directory is a link to a private folder. That holds the folders that the trainer has made, and what
 was written there, and never a cached copy: native code must not take part of a folder for the whole. Each process
-that wants the link shares a lock, and the last removes it. `install()` loads this module, so it leaves storage alone.
+that wants the link shares a lock, and the last removes it. `run` waits for this module, so it leaves storage alone.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import os
 import zlib
 
 from mlshim._core import environment, lifecycle, notices
+from mlshim._core.lexical import LOCAL_FOLDER
 from mlshim._mirror import locks
 
-LINK = "gs:"
 NOTES = ".notes"
 _VARIABLE = "_MLSHIM_WRITE_AREA"
 _USERS, _LINKS = ".users", ".links"
@@ -48,7 +48,7 @@ def join() -> bool:
         import tempfile
 
         with contextlib.suppress(OSError):
-            link = os.path.abspath(f"./{LINK}")
+            link = os.path.abspath(f"./{LOCAL_FOLDER}")
             with locks.held(f"{tempfile.gettempdir()}/mlshim-link-{zlib.crc32(os.fsencode(link)):08x}.lock", 5):
                 if folder := path() or _found_or_made(link):
                     _user = locks.take(os.path.join(folder, _USERS), shared=True)
@@ -79,7 +79,7 @@ def _found_or_made(link: str) -> str | None:
 def _link(folder: str) -> str | None:
     """Returns the link in the working directory, if it is new."""
     with contextlib.suppress(OSError):
-        if (link := os.path.abspath(f"./{LINK}")).startswith("/gcs/"):
+        if (link := os.path.abspath(f"./{LOCAL_FOLDER}")).startswith("/gcs/"):
             return None  # On the mount it would be an object in the user's bucket.
         if (found := target_of(link)) and not _has_users(found):
             os.remove(link)

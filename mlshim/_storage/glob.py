@@ -11,11 +11,11 @@ from mlshim._storage import folders
 from mlshim._storage.store import Store
 from mlshim._storage.trees import TreeLister
 
-_MAGIC = re.compile(r"[*?[]")
+MAGIC = re.compile(r"[*?[]")
 
 
 def expand(store: Store, pattern: Url, *, recursive: bool, hidden: bool) -> list[Url]:
-    if not _MAGIC.search(pattern.name):
+    if not MAGIC.search(pattern.name):
         return [pattern] if folders.look(store, pattern) else []
     segments = [part if recursive or part != "**" else "*" for part in pattern.name.split("/")]
     try:
@@ -29,7 +29,7 @@ def _expand(
     store: Store, lister: TreeLister, folder: Url, segments: Sequence[str], hidden: bool, to_come: int = 0
 ) -> Iterator[Url]:
     first, *rest = segments
-    if rest and not _MAGIC.search(first):
+    if rest and not MAGIC.search(first):
         yield from _expand(store, lister, folder.child(first + "/"), rest, hidden)
     elif first == "**":
         yield from _expand_deep(store, folder, segments, hidden)
@@ -37,7 +37,7 @@ def _expand(
         if folders.is_folder(store, folder):
             yield folder
     else:
-        fixed = _MAGIC.split(first)[0]
+        fixed = MAGIC.split(first)[0]
         entries = (
             lister.children(folder, siblings_to_come=to_come) if to_come or not fixed else store.list(folder, fixed)
         )
