@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import _io
 import contextlib
+import errno
 import functools
 import hashlib
 import os
@@ -25,7 +26,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from mlshim._core import environment, lifecycle, scratch
+from mlshim._core import environment, lifecycle, scratch, threads
 from mlshim._core.urls import Url
 from mlshim._mirror import locks
 
@@ -64,6 +65,7 @@ class Area:
         self.path, self.supervised = path, supervised
         self.member = token()
         self._held: list[int] = []
+        self._has_left = False
 
     def file(self, *parts: str) -> str:
         return os.sep.join((self.path, *parts))
@@ -75,6 +77,8 @@ class Area:
         with _lock:
             if self._has_joined():
                 return
+            if self._has_left and threads.is_side_work(threading.current_thread()):  # Nobody would remove it again.
+                raise OSError(errno.ESHUTDOWN, "This process has left the mirror", self.path)
             self._let_go()
             while True:
                 with contextlib.suppress(FileNotFoundError):  # The last to leave was removing it.
@@ -174,7 +178,8 @@ class Area:
         finally:
             with _lock, locks.held(self.file("door")):
                 self._let_go()
-                shutil.rmtree(self.file("members", self.member), ignore_errors=True)
+                self._has_left = True
+                self._discard(f"members/{self.member}")
                 self.remove(f"members/{self.member}.lock")
                 if not self._has_others():
                     self._clear()
@@ -188,7 +193,14 @@ class Area:
         owed = any(self.names(part) for part in PRECIOUS)
         for part in (*_DISPOSABLE, "members"):
             if part != "names" or not owed:
-                shutil.rmtree(self.file(part), ignore_errors=True)
+                self._discard(part)
+
+    def _discard(self, part: str) -> None:
+        """Renamed first, since a thread that is still fetching would put new files in it. Call this inside the door."""
+        with contextlib.suppress(OSError):
+            os.rename(self.file(part), self.file("gone"))
+        for name in (part, "gone"):  # A full disk may refuse the rename.
+            shutil.rmtree(self.file(name), ignore_errors=True)
 
     def _let_go(self) -> None:
         while self._held:
@@ -272,7 +284,7 @@ def _start_afresh() -> None:
     global _lock
     _lock = threading.RLock()
     for each in _areas.values():
-        each.member, each._held = token(), []
+        each.member, each._held, each._has_left = token(), [], False
 
 
 lifecycle.after_fork(_start_afresh)

@@ -32,6 +32,7 @@ from mlshim._storage.store import Source
 
 VERSION = 1
 _POLL_SECONDS = 0.005
+_TURN_SECONDS = 0.2  # How long a sender waits for another process's, before it looks whether it is still needed.
 
 Shown = tuple[int, int, str | None]
 """A name's size and time after a change, and the queue's file that has its content, if one has."""
@@ -94,6 +95,7 @@ class Queue:
         self._idle: list[_Backlog] = []
         self._unrecorded = b""  # A failure that the disk had no room for.
         self._sending = threading.Lock()
+        self._is_leaving = False
         with locks.held(self.file("journal.lock")):
             if not place.supervised and not self._has_users() and self._owes():
                 self.give_up("an earlier program ended before it had stored")
@@ -196,19 +198,21 @@ class Queue:
         """False where no thread can start."""
         return self._sending.locked() or bool(start_thread(self._run, "write-back", Role.DISPATCH))
 
+    def _should_send(self) -> bool:
+        return not self._is_leaving and not self.failure() and self._owes()
+
     def _run(self) -> None:
-        if not self._sending.acquire(blocking=False):
-            return
-        try:
-            self._send_all()
-        finally:
-            self._sending.release()
-        if self._owes() and not self.failure():  # One was added as it ended.
-            self._start_sending()
+        while self._sending.acquire(blocking=False):
+            try:
+                self._send_all()
+            finally:
+                self._sending.release()
+            if not self._should_send():  # One may have been added as it ended.
+                return
 
     def _send_all(self) -> None:
-        with locks.held(self.file("sending.lock")):
-            while not self.failure() and self._owes():
+        with locks.held(self.file("sending.lock"), _TURN_SECONDS) as had:
+            while had and self._should_send():
                 run = self._next_run()
                 try:
                     self._send(run)
@@ -296,6 +300,8 @@ class Queue:
             self.drain()
         except OSError as exc:
             unsaved.fail_at_exit(parse(exc.filename), exc, for_good=True)
+        self._is_leaving = True
+        self._sending.acquire()  # For good: a sender that outlived the queue's notes would send what was given up.
         with locks.held(self.file("journal.lock")):
             if self._user is not None:
                 locks.release(self._user)

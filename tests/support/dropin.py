@@ -54,7 +54,8 @@ def installed(run_python, cloud, tmp_path):
         done = run_python(whole, env={"TMPDIR": str(temporary), **options.pop("env", {})}, **options)
         assert done.returncode == status, done.stderr
         assert "Exception ignored" not in done.stderr, done.stderr
-        assert status < 0 or all(path.name in done.stderr + done.stdout for path in temporary.glob("mlshim*"))
+        unnamed = [path for path in temporary.glob("mlshim*") if path.name not in done.stderr + done.stdout]
+        assert status < 0 or not unnamed, [(path, *path.rglob("*")) for path in unnamed]
         return done
 
     return run
