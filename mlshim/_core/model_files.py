@@ -6,10 +6,10 @@ import re
 
 _MODEL = re.compile(
     r"(?:\.(?:pt|pth|ckpt|safetensors|keras|h5|hdf5|onnx|tflite|gguf|joblib|bst|ubj|cbm|msgpack|distcp|pth\.tar)"
-    r"|\.data-\d+-of-\d+|(?:^|/)saved_model\.pb"
+    r"|\.data-\d+-of-\d+|^saved_model\.pb"
     # These formats hold data as often as models, so the name must say which.
-    r"|(?:model|weights|params|ckpt|checkpoint|classifier|clf)[^/]*\.(?:bin|pkl|pickle|npz|npy|sav|dill|pb)"
-    r"|(?:^|/)model\.(?:json|txt))$",
+    r"|(?:model|weights|params|ckpt|checkpoint|classifier|clf).*\.(?:bin|pkl|pickle|npz|npy|sav|dill|pb)"
+    r"|^model\.(?:json|txt))$",
     re.IGNORECASE,
 )
 _NO_MODEL = re.compile(
@@ -25,7 +25,7 @@ _NO_STATE = re.compile(r"(?:\.(?:log|jsonl|csv|ya?ml|png|jpe?g|lock)|/|(?:config
 
 
 def is_model(path: str) -> bool:
-    return bool(_MODEL.search(path))
+    return bool(_MODEL.search(path.rpartition("/")[2]))
 
 
 def may_be_model(path: str) -> bool:

@@ -5,8 +5,8 @@ A full cache takes no more. Under shuffling, evicting the least recently used wo
 
 from __future__ import annotations
 
+import _io
 import contextlib
-import io
 import os
 import shutil
 import stat
@@ -25,7 +25,7 @@ _READ, _UNREAD = 0o440, 0o400  # The mode tells a copy that was fetched ahead, a
 
 
 class Copy(NamedTuple):
-    file: io.FileIO
+    file: _io.FileIO
     path: str
     generation: int
     size: int
@@ -79,7 +79,7 @@ def find(place: Area, key: str, generation: int) -> Copy | None:
         return None
     path = f"{place.path}/copies/{key}.{generation}"
     try:
-        file = io.FileIO(os.open(path, os.O_RDONLY))
+        file = _io.FileIO(os.open(path, os.O_RDONLY))
     except OSError:
         return None
     about = os.fstat(file.fileno())

@@ -22,6 +22,8 @@ from mlshim._storage.store import ABSENT, Prefix, Source, Store, new_token
 
 VERSION = 1
 _SUFFIX = ".json"
+# An emptied folder, kept for the next draft. On a disk mounted with `discard`, removing one takes milliseconds.
+_SPARE = "spare"
 _JOURNALS = ("-wal", "-journal")
 _BUSY_SECONDS = 5.0
 
@@ -83,7 +85,10 @@ class Draft:
             str(url), kind, area.file_name(url), text, holders=[place.member], over=over, shared=kind == "database"
         )
         draft = cls(place, area.token(), record)
-        os.mkdir(draft.folder)
+        try:
+            os.rename(place.file("members", place.member, _SPARE), draft.folder)
+        except OSError:
+            os.mkdir(draft.folder)
         if kind != "folder":
             os.close(os.open(draft.path, os.O_CREAT | os.O_WRONLY, 0o600))
             draft._list_name(True)
@@ -317,6 +322,11 @@ class Draft:
         self.record.state, self._on_disk = State.ENDED, True
         self._list_name(False)
         self.area.remove(f"drafts/{self.name}{_SUFFIX}")
+        with contextlib.suppress(OSError):
+            if self.record.kind in ("replace", "append") and os.listdir(self.folder) == [self.record.file]:
+                os.remove(self.path)
+                os.rename(self.folder, self.area.file("members", self.area.member, _SPARE))
+                return
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _store(self) -> Store:
