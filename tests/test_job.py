@@ -188,3 +188,17 @@ def test_a_malformed_rank_is_named(given, caplog):
 def test_a_job_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         mlshim.current_job().index = 1
+
+
+def test_a_trainer_may_add_words_to_argv_that_are_no_strings(run_python, local_cloud):
+    local_cloud.create_bucket("bkt")
+    source = """
+        import pathlib, sys
+        sys.argv += ["--out", pathlib.Path("out"), 3]
+        import mlshim
+        mlshim.install()
+        pathlib.Path(mlshim.current_job().dir, "notes").write_text("x")
+    """
+    job = {"CLOUD_ML_JOB_ID": "1", "CLOUD_ML_PROJECT_ID": local_cloud.project}
+    done = run_python(source, "--job-dir", "gs://bkt/job", env=job)
+    assert (done.returncode, done.stderr, local_cloud.get("gs://bkt/job/notes")) == (0, "", b"x")

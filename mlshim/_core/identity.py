@@ -213,9 +213,14 @@ def inside_job() -> bool:
     return platform_of(read_spec("TF_CONFIG")) != "local"
 
 
+def arguments() -> list[str]:
+    """This process's, as text: a trainer may have added a `Path` or a number."""
+    return [str(word) for word in getattr(sys, "argv", [])[1:]]
+
+
 def flag_value(name: str, argv: Sequence[str] | None = None) -> str | None:
     """The last value given to `--name` before any `--`, with dashes or underscores."""
-    words = list(getattr(sys, "argv", [])[1:] if argv is None else argv)
+    words = arguments() if argv is None else list(argv)
     spellings = (f"--{name}", f"--{name.replace('-', '_')}")
     found = None
     for word, following in zip(words, [*words[1:], "--"], strict=False):

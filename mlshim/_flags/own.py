@@ -11,6 +11,8 @@ import re
 import sys
 from collections.abc import Sequence
 
+from mlshim._core import identity
+
 _KERNEL = re.compile(r"(ipykernel_launcher|colab_kernel_launcher|ipykernel[/\\]__main__)(\.py)?$")
 
 _argv: list[str] = getattr(sys, "argv", [])
@@ -30,7 +32,7 @@ def is_own(words: Sequence[str] | None) -> bool:
     current = getattr(sys, "argv", [])[1:]
     words = current if words is None else list(words)
     # Only a service adds --job-dir, so a `sys.argv` that has it is the command line, however it was rebuilt.
-    if words == current and any(_is_flag(word, "--job-dir") for word in words):
+    if words == current and identity.flag_value("job-dir"):
         return True
     if words in (_leftovers, _words[1:], _argv[1:]):
         return True
@@ -48,7 +50,7 @@ def without_kernel_file(words: Sequence[str]) -> list[str]:
     launched = bool(_KERNEL.search(next(iter(getattr(sys, "argv", [])), "")))
     if launched or "ipykernel" in sys.modules:
         for at, word in enumerate(words):
-            if word in ("-f", "--f") or _is_flag(word, "-f") or _is_flag(word, "--f"):
+            if str(word).partition("=")[0] in ("-f", "--f"):
                 flag = words[at : at + (1 if "=" in word else 2)]
                 file = word.partition("=")[2] or flag[-1]
                 # nbconvert and papermill give the file a temporary name.
@@ -61,7 +63,3 @@ def _share_a_flag(words: Sequence[object], others: Sequence[str]) -> bool:
     # Values do not count: `parse_args(["--model", args.model])` is a list written in code.
     flags = {id(word) for word in others if isinstance(word, str) and word.startswith("-") and len(word) > 1}
     return any(id(word) in flags for word in words)
-
-
-def _is_flag(word: object, name: str) -> bool:
-    return isinstance(word, str) and word.partition("=")[0].replace("_", "-") == name

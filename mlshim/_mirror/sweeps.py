@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 import time
 from collections.abc import Callable
 
@@ -24,7 +23,7 @@ def start() -> Callable[[], None] | None:
     wanted = scratch.SHARED in os.environ or identity.inside_job()
     if not (wanted and lifecycle.is_main_process() and write_area.join()):
         return None
-    make_known_folders(sys.argv[1:])
+    make_known_folders(identity.arguments())
     if _pid != os.getpid():
         _pid = os.getpid()
         start_thread(_run, "sweeps", Role.DISPATCH)

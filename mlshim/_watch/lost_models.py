@@ -78,7 +78,7 @@ def rescue(since: float, first_directory: str, read_urls: list[str]) -> Report |
 def _roots(first_directory: str) -> list[str]:
     """A job's own container is searched whole. Anywhere else, a new file may be somebody else's."""
     variables = {each.partition("=")[0] for each in proc.read("/proc/1/environ").split("\0")}
-    values = (word.rpartition("=")[2] for word in sys.argv[1:])
+    values = (word.rpartition("=")[2] for word in identity.arguments())
     named = [path if os.path.isdir(path) else os.path.dirname(path) or "." for path in values if os.path.exists(path)]
     whole = [] if variables.isdisjoint(settings.JOB_VARIABLES) else ["/tmp", os.path.expanduser("~"), "/"]
     roots = map(os.path.abspath, [first_directory, os.getcwd(), *named, *whole])
@@ -188,7 +188,7 @@ def _crc(path: str) -> int:
 
 def _named_folders(source: str) -> list[str]:
     given = [identity.job_dir(), identity.variable("AIP_MODEL_DIR"), identity.variable("AIP_CHECKPOINT_DIR")]
-    written = _BUCKET_PATH.findall("\n".join([*sys.argv[1:], *_variables(), source]))
+    written = _BUCKET_PATH.findall("\n".join([*identity.arguments(), *_variables(), source]))
     return list(dict.fromkeys(filter(None, [*given, *written])))[:_MOST_FOLDERS]
 
 
