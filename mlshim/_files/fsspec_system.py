@@ -70,13 +70,21 @@ class _Info(dict[str, Any]):
             raise KeyError(key)
         return _gcsfs(f"an object's {key}").info(self["name"])[key]
 
+    def get(self, key: str, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except (KeyError, ImportError):
+            return default
+
 
 def _described(name: str, about: os.stat_result | None = None) -> _Info:
     if about is None or stat.S_ISDIR(about.st_mode):
         return _Info(name=name, size=0, type="directory")
     time = datetime.datetime.fromtimestamp(about.st_mtime, datetime.timezone.utc)
     updated = time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    return _Info(name=name, size=about.st_size, type="file", mtime=time, updated=updated)
+    # A cache looks for this key first, and without it keeps an old copy. `etag` is the service's own, from gcsfs.
+    tag = f"{about.st_mtime_ns}-{about.st_size}"
+    return _Info(name=name, size=about.st_size, type="file", mtime=time, updated=updated, ETag=tag)
 
 
 class _Reader(io.BufferedReader):

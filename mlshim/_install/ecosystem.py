@@ -34,6 +34,25 @@ def _last_checkpoints(original: Function) -> Function:
     return find
 
 
+def _hub_check(original: Function) -> Function:
+    def check(msg: Any = None) -> None:
+        """Offline mode keeps a job from the hub, and whoever sets it has put the data in the bucket for that."""
+        if not is_gs(str(msg).removeprefix("Tried to reach ")):
+            original(msg)
+
+    return check
+
+
+def _current_download(original: Function) -> Function:
+    def get_from_cache(url: Any, *args: Any, **options: Any) -> Any:
+        """By default `datasets` keeps a download for ever, though it notices when a file on a disk has changed."""
+        if is_gs(url) and "use_etag" in options:
+            options["use_etag"] = True
+        return original(url, *args, **options)
+
+    return get_from_cache
+
+
 class _With:
     """A module as one library sees it, with some names replaced."""
 
@@ -62,6 +81,8 @@ FILES: tuple[Row, ...] = (
         Patch(f"{name}.callbacks.model_checkpoint", "ModelCheckpoint._find_last_checkpoints", _last_checkpoints)
         for name in ("lightning.pytorch", "pytorch_lightning")
     ),
+    Patch("datasets.utils.file_utils", "_raise_if_offline_mode_is_enabled", _hub_check),
+    Patch("datasets.utils.file_utils", "get_from_cache", _current_download),
     *(Patch(f"orbax.checkpoint.{name}", "os", _os_that_folds, optional=True) for name in _ORBAX_MODULES),
     # AutoGraph would rewrite every function of ours that a traced function reaches.
     Patch(

@@ -56,6 +56,9 @@ ON_FSSPEC = """
     for streaming in (False, True):
         loaded = datasets.load_dataset("parquet", data_files=f"{root}/table/*.parquet", streaming=streaming)
         assert [row["number"] for row in loaded["train"]] == rows["number"]
+    pandas.DataFrame({"number": [4, 5, 6]}).to_parquet(f"{root}/table/part.parquet")
+    datasets.config.HF_HUB_OFFLINE = True
+    assert datasets.load_dataset(f"{root}/table")["train"].to_dict() == {"number": [4, 5, 6]}
 
     zarr.open_array(f"{root}/array", mode="w", shape=(6,), chunks=(2,), dtype="i4")[:] = range(6)
     assert zarr.open_array(f"{root}/array", mode="r")[1:5].tolist() == [1, 2, 3, 4]

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import types
 
 import pytest
 
@@ -120,3 +121,15 @@ def test_gcsfss_own_options_and_the_trainers_own_class_are_respected(cloud, monk
     assert isinstance(fsspec.filesystem("gs"), Gcsfs)
     monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", Gcsfs)
     assert fsspec.get_filesystem_class("gs") is Gcsfs
+
+
+def test_a_cache_can_tell_that_an_object_was_replaced(fs, cloud, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    cloud.put("gs://bucket/rows", b"old")
+    old = fs.info("bucket/rows")
+    assert old["ETag"] == fs.ls("bucket", detail=True)[0]["ETag"] and old.get("etag", "none") == "none"
+    cloud.put("gs://bucket/rows", b"newer")
+    assert fs.info("bucket/rows")["ETag"] != old["ETag"]
+    gcsfs = types.SimpleNamespace(GCSFileSystem=lambda: types.SimpleNamespace(info=lambda name: {"md5Hash": name}))
+    monkeypatch.setitem(sys.modules, "gcsfs", gcsfs)
+    assert old.get("md5Hash") == "bucket/rows" and old.get("crc32c") is None
