@@ -45,10 +45,14 @@ def install(
     if reports and "mlshim._watch.arm" in sys.modules:  # In a job, or under `mlshim run`.
         starts["monitor"] = _monitor
     spawning.repeat("install", **keywords)
-    _run_only(starts)
-    if in_job:
-        from mlshim._watch import job_start
+    if not in_job:
+        _run_only(starts)
+        return
+    from mlshim._install import early_variables
+    from mlshim._watch import job_start
 
+    with early_variables.in_force():
+        _run_only(starts)
         job_start.start(files=files, logs=logs, profiling=profiling)
 
 

@@ -434,7 +434,8 @@ _PACKAGES = (
         "the installed protobuf does not fit TensorFlow, or another library's generated code",
         "Pin the image's own protobuf in requirements.txt or `install_requires`, so that pip leaves it alone: "
         "'protobuf==3.20.3' for the TensorFlow 2.17 image, with 'google-cloud-storage' and "
-        "'google-cloud-logging' beside it. `mlshim doctor` shows the conflict.",
+        "'google-cloud-logging' beside it. `mlshim doctor` shows the conflict. If you rely on "
+        "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION, set it in the job's environment.",
         can_crash=True,
     ),
     Cause(
