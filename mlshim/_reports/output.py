@@ -92,7 +92,7 @@ def last_lines(raw: bytes, report: Report) -> list[str]:
     starts = [position for position, line in enumerate(said) if line == "Traceback (most recent call last):"]
     if not starts or not report.kind.endswith("exception"):
         return said
-    shown = {said[starts[0]], *report.stacks[0]["text"].splitlines()}
+    shown = {said[starts[0]], *readable(report.stacks[0]["text"].encode(errors="replace")).splitlines()}
     return said[: starts[0]] + [line for line in said[starts[0] :] if line not in shown and not line.startswith("  ")]
 
 

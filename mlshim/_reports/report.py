@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import sys
 import time
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ VERSION = 1
 SUFFIX = ".report.json"
 MOST_BYTES = 2**22
 _LIBRARIES = ("tensorflow", "keras", "torch", "jax", "numpy", "protobuf", "google-cloud-storage")
+_LONG_SUMMARY = 120
 _LONGEST_LINE = 400
 _LONGEST_JUDGED = 100_000  # So far past what is shown that no half of a secret can appear.
 _LONGEST_STACK = 70
@@ -61,9 +63,16 @@ class Report:
     world_size: int | None = field(default_factory=identity.world_size)
 
     @property
+    def brief(self) -> str:
+        """The summary as it stands before a cause, which a library's further sentences would bury."""
+        summary = self.summary
+        if len(summary) > _LONG_SUMMARY and self.stacks:  # The traceback has the rest.
+            summary = re.split(r"(?<=[a-z]{3})\. (?=[A-Z])", summary, maxsplit=1)[0]
+        return summary if summary.endswith("...") else summary.rstrip(".:")  # A cut must show.
+
+    @property
     def headline(self) -> str:
-        summary = self.summary if self.summary.endswith("...") else self.summary.rstrip(".:")  # A cut must show.
-        return f"{summary}: {self.cause}" if self.cause else self.summary
+        return f"{self.brief}: {self.cause}" if self.cause else self.summary
 
 
 def before_the_end(report: Report) -> Report:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 import textwrap
@@ -22,6 +23,7 @@ if TYPE_CHECKING:  # A trainer that only writes a report is spared the readers.
 
 _MOST_LOGS = 20
 _FEWEST_ALIKE = 3
+_ALIKE = 100  # Characters, since a long cause is stored cut short.
 _VERBS = {
     "failure": "failed",
     "echo": "failed, as an echo",
@@ -74,9 +76,15 @@ def verdict_text(verdict: Verdict, *, colour: bool = False, brief: bool = False)
     if brief:
         return "\n\n".join(filter(None, blocks))
     shown: dict[str, list[str]] = {}
+    culprits = _culprits(groups)
     for event, *_ in groups:
-        if event.report.name or event.report.stacks:  # The overview has all that a log or a silence can say.
-            shown.setdefault(str(event.process), []).append(_safe(report_text(event.report)).rstrip())
+        # The overview has all that a log or a silence can say.
+        if (event.report.name or event.report.stacks) and not _points_at(event, culprits):
+            report = event.report
+            if first and event.standing == "echo" and _shares_output(event, first):
+                report = dataclasses.replace(report, output=[])
+            who = f"{event.process}{', in an earlier attempt' * (event.standing == 'earlier')}".removeprefix(", ")
+            shown.setdefault(who, []).append(_safe(report_text(report)).rstrip())
     logged = sorted(
         (each for each in verdict.processes if any((each.log.count, each.log.findings))),
         key=lambda each: str(each) not in shown,
@@ -89,6 +97,24 @@ def verdict_text(verdict: Verdict, *, colour: bool = False, brief: bool = False)
         blocks.append(f"The saved logs of {len(logged) - _MOST_LOGS} more processes are not shown.")
     blocks += [_safe(f"Could not read {problem}") for problem in verdict.unreadable]
     return "\n\n".join(filter(None, blocks))
+
+
+def _culprits(groups: list[list[Event]]) -> set[str]:
+    """How an echo would begin to name each fault that has a report of its own."""
+    faults = (event for group in groups for event in group if not event.report.echo)
+    return {f"{str(each.process).rpartition(', ')[2]} failed first: {each.report.headline}"[:_ALIKE] for each in faults}
+
+
+def _points_at(event: Event, culprits: set[str]) -> bool:
+    """Whether it is an ending, such as a launcher's, that only repeats one of these."""
+    return event.report.echo and (event.report.cause or "")[:_ALIKE] in culprits
+
+
+def _shares_output(event: Event, first: Event) -> bool:
+    """The ranks of one machine do."""
+    ours, theirs = event.process, first.process
+    same_machine = (ours.trial, ours.identity.task) == (theirs.trial, theirs.identity.task)
+    return same_machine and first.standing == "failure" and bool(first.report.output)
 
 
 def _safe(text: str) -> str:
@@ -121,11 +147,14 @@ def _overview(verdict: Verdict, groups: list[list[Event]], heading: Callable[[st
     if verdict.first is None and any(event.standing == "earlier" for event in verdict.events):
         lines.append("The latest attempt left no report of a failure.")
     told: set[str] = set()
+    culprits = _culprits(groups)
     for group in groups:
         event, report = group[0], group[0].report
         if event.standing == "passed":
             continue
         told.update(str(each.process) for each in group)
+        if _points_at(event, culprits):
+            report = dataclasses.replace(report, summary=report.brief, cause=None, where=None)
         is_first = event is verdict.first and event.standing == "failure" and report.kind != "silence"
         who = str(event.process) if is_first else named([each.process for each in group])
         if not who:

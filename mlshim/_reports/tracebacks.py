@@ -31,6 +31,7 @@ _PREAMBLE = re.compile(
     r"\d+ root error\(s\) found|Error (?:instantiating|executing job)|.{0,100}Traceback \(most recent call last\)"
 )
 _GRAPH_NODE = re.compile(r"\{\{function_node [^}]{0,500}\}\} (?:(\w{1,80}(?:Error|Exception)): )?")
+_NATIVE_PLACE = re.compile(r"\A\[\S{1,300}\.(?:cc|cpp|cu|h):\d{1,9}\] (?=\S)")  # On the machine that built the library.
 _MOST_LINES = 2000
 
 
@@ -62,7 +63,7 @@ def headline(name: str, message: str) -> str:
     if lines and (node := _GRAPH_NODE.match(lines[0])):
         name, lines[0] = node[1] or name, lines[0][node.end() :]
     if not lines or not _PREAMBLE.match(lines[0]):
-        return f"{name}: {lines[0]}" if lines else name
+        return f"{name}: {_NATIVE_PLACE.sub('', lines[0])}" if lines else name
     said: list[str] = []
     inner, frame_depth = None, None
     for position, line in enumerate(lines):

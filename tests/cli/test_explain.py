@@ -108,6 +108,7 @@ def test_a_stall_that_passed_and_a_threads_error_do_not_outrank_a_death(tmp_path
         ["d", "had"],
         ["a,", "e"],
     ]
+    assert text.index("== d ==") < text.index("mlshim: A retry broke") < text.index("== d, in an earlier attempt ==")
     assert "A retry broke" in text and "Could not read" in text and "\x1b" not in text
 
 
@@ -118,6 +119,20 @@ def test_a_preemption_that_the_job_got_over_does_not_outrank_the_crash_that_ende
     leave(tmp_path, "worker", 50, "ZeroDivisionError")
     first = explain(tmp_path).splitlines()[0]
     assert first.startswith("worker failed first") and first.endswith("ZeroDivisionError")
+
+
+def test_echoes_repeat_neither_the_first_cause_nor_their_machine_s_output(tmp_path, explain):
+    output = ["step 7"]
+    leave(tmp_path, "a", 10, "ChildFailedError", cause="a rank 1 failed first: It broke", echo=True, output=output)
+    assert "a rank 1 failed first: It broke" in explain(tmp_path)  # So long as that rank's own report is missing.
+    for task, rank, summary in (("a", 1, "It broke"), ("a", 0, "Lost a peer"), ("b", 2, "Lost another")):
+        name = f"{task}-rank{rank}.attempt10"
+        report = Report("exit", summary, time=10, task=task, name=name, rank=rank, echo=rank != 1, output=output)
+        publish.store(report, str(tmp_path / "mlshim"), 5)
+    text = explain(tmp_path)
+    overview = text.partition("\n\n")[0]
+    assert overview.count("It broke") == text.count("ChildFailedError") == 1 and "Lost a peer" in overview
+    assert text.count("step 7") == 2
 
 
 def test_vertexs_model_dir_tuning_trials_and_our_own_folder_are_understood(tmp_path, explain):

@@ -90,6 +90,7 @@ def test_papermill_s_error_is_the_cell_s(start):
     [
         ("plain\nValueError: a second line", "E: plain"),
         ("", "E"),
+        ("[/build/gloo/transport/tcp/pair.cc:537] Connection reset by peer", "E: Connection reset by peer"),
         ("Error in call to target 'a.B':\nValueError('bad size')\nfull_key: model", "ValueError: bad size"),
         ('in user code:\n\n    File "a.py", line 1, in f  *\n        x()\n\n    TypeError: no\n', "TypeError: no"),
         ("Graph execution error:", "E: Graph execution error:"),
@@ -97,6 +98,20 @@ def test_papermill_s_error_is_the_cell_s(start):
 )
 def test_a_message_is_unwrapped_only_if_it_begins_as_a_wrapper_s(message, expected):
     assert tracebacks.headline("E", message) == expected
+
+
+def test_a_library_s_further_sentences_give_way_to_a_cause_where_the_traceback_has_them():
+    summary = "E: The load failed. " + "There is much more to say about this. " * 3
+    stacks = [{"title": "Traceback", "text": summary}]
+    assert Report("exception", summary, "the cause", stacks=stacks).headline == "E: The load failed: the cause"
+    assert Report("exception", summary, stacks=stacks).headline == summary
+    assert "much more" in Report("exception", summary, "the cause").headline
+
+
+def test_the_last_output_does_not_repeat_an_error_that_has_colours():
+    text = '  File "a.py", line 1, in f\nE: \x1b[1mbold\x1b[0m'
+    raw = f"step 1\nTraceback (most recent call last):\n{text}\n".encode()
+    assert output.last_lines(raw, Report("exception", "", stacks=[{"title": "Traceback", "text": text}])) == ["step 1"]
 
 
 def test_a_trainer_that_the_service_has_installed_is_still_the_user_s():
