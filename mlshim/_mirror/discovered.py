@@ -10,7 +10,7 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from mlshim._core import identity, notices
 from mlshim._core.urls import Url, parse
@@ -21,11 +21,34 @@ from mlshim._storage.store import ABSENT, Source
 _thread = threading.local()
 
 
-def store(file: str, url: Url, ours: int = ABSENT) -> tuple[Url, int]:
+class _WrittenAgain(Exception):
+    """It is no longer the file that was seen to be finished."""
+
+
+class _AsSeen(Source):
+    """Stops an upload, before that has replaced anything, if the file's writer comes back to it."""
+
+    def __init__(self, fd: int, file: str, stamp: str) -> None:
+        super().__init__(fd)
+        self._file, self._stamp = file, stamp
+        self._require_same()
+
+    def _require_same(self) -> None:
+        if write_area.stamp(self._file) != self._stamp:
+            raise _WrittenAgain
+
+    def _read(self, at: int, count: int) -> bytes:
+        piece = super()._read(at, count)
+        self._require_same()
+        return piece
+
+
+def store(file: str, url: Url, ours: int = ABSENT, stamp: str | None = None) -> tuple[Url, int]:
     """Returns where it is now, and the generation of `url` that a later version may replace, as `ours` is."""
     bucket = writeback.store_for(url)
     with open(file, "rb") as content:
-        source, mtime_ns = Source(content.fileno()), os.fstat(content.fileno()).st_mtime_ns
+        source = _AsSeen(content.fileno(), file, stamp) if stamp else Source(content.fileno())
+        mtime_ns = os.fstat(content.fileno()).st_mtime_ns
         for over in dict.fromkeys((ours, ABSENT)):
             try:
                 return url, bucket.write(url, source, over=over, mtime_ns=mtime_ns)
@@ -45,22 +68,22 @@ def store(file: str, url: Url, ours: int = ABSENT) -> tuple[Url, int]:
     return beside, ABSENT
 
 
-def collect(files: Iterable[str], *, ended_well: bool = True, even_if_open: bool = False) -> None:
-    """Store these files of the write area, unless they are still being written."""
+def collect(stamps: Mapping[str, str], *, ended_well: bool = True, even_if_open: bool = False) -> None:
+    """Store these files of the write area, unless they are still being written, or have been since these stamps."""
     sizes = {}
-    for file in files:
+    for file in stamps:
         with contextlib.suppress(OSError):
             # Asking the kernel would end this process's own locks on the file, so first look for descriptors.
             if even_if_open or not (sharing.writers(file, among="self") or _is_open(file)):
                 sizes[file] = os.path.getsize(file)
-    transfers.by_size(lambda file: _collect(file, ended_well), sizes)
+    transfers.by_size(lambda file: _collect(file, stamps[file], ended_well), sizes)
 
 
 def _is_open(file: str) -> bool:
     return sharing.is_open_for_writing(file, search=True)
 
 
-def _collect(file: str, ended_well: bool) -> None:
+def _collect(file: str, seen: str, ended_well: bool) -> None:
     folder = write_area.path() or ""
     note = write_area.note_of(file, folder)
     with locks.held(f"{note}.lock"):
@@ -70,7 +93,10 @@ def _collect(file: str, ended_well: bool) -> None:
         address = "gs:/" + os.path.normpath(file)[len(folder) :]
         ours, _thread.storing = int(noted[1]) if noted else ABSENT, True
         try:
-            ours = store(file, parse(address), ours if ended_well else ABSENT)[1] or ours
+            url = parse(address)
+            ours = (store(file, url, ours, seen) if ended_well else store(file, url))[1] or ours
+        except (_WrittenAgain, EOFError):
+            return  # A later look will find it.
         except OSError as exc:
             if not os.path.exists(file):
                 return  # Its writer has renamed it.

@@ -41,7 +41,7 @@ def make_known_folders(words: list[str]) -> None:
 
 def sweep(*, ended_well: bool = True, even_if_open: bool = False, since_ns: int = 0) -> None:
     written = write_area.unstored(folder) if (folder := write_area.path()) else {}
-    if files := [file for file, stamp in written.items() if write_area.changed_ns(stamp) >= since_ns]:
+    if files := {file: stamp for file, stamp in written.items() if write_area.changed_ns(stamp) >= since_ns}:
         from mlshim._mirror import discovered
 
         discovered.collect(files, ended_well=ended_well, even_if_open=even_if_open)
@@ -54,7 +54,7 @@ def _run() -> None:
         now = write_area.unstored(folder)
         pause = max(_LEAST_SECONDS, 1000 * (time.thread_time() - started))
         # One that has only just been closed may be about to get its real name, or its writer's bad status.
-        if still := [file for file, stamp in now.items() if before.get(file) == stamp]:
+        if still := {file: stamp for file, stamp in now.items() if before.get(file) == stamp}:
             from mlshim._mirror import discovered
 
             discovered.collect(still)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import os
 import threading
@@ -110,7 +111,9 @@ class Source:
         return b""
 
     def slice(self, start: int, stop: int) -> Source:
-        return Source(self._data, self._start + start, self._start + stop)
+        part = copy.copy(self)
+        part._start, part._stop, part.finished_file = self._start + start, self._start + stop, None
+        return part
 
     def crc(self) -> int:
         crc = 0

@@ -232,3 +232,26 @@ libc.write(fd, b"second", 6)
 libc.close(fd)
 """)
     assert stored == {"job/m": b"first second"}
+
+
+@pytest.mark.parametrize(("step", "begun"), [("_collect", b"HA"), ("write", b"HALF AND"), ("write", b"")])
+def test_a_file_that_is_opened_again_while_it_is_being_collected_replaces_nothing(run, step, begun):
+    stored = run(
+        f"""
+from mlshim._mirror import sweeps
+sweeps._pid = 0  # So that no other thread collects it.
+os.system("printf whole > gs://bkt/job/m")
+native_write("gs://bkt/job/m", b"again")
+
+def write_over_it(frame, event, _):
+    if (event, frame.f_code.co_name) == ("call", {step!r}):
+        sys.setprofile(None)
+        native_write("gs://bkt/job/m", {begun!r}, close=False)
+
+sys.setprofile(write_over_it)
+assert os.path.exists("gs://bkt/job/m") and sys.getprofile() is None
+os.kill(os.getpid(), 9)
+""",
+        -9,
+    )
+    assert stored == {"job/m": b"whole", "job/m.found": begun}
