@@ -31,13 +31,22 @@ _KNOWN = {
 }
 # What else Google lists for an image, or its samples import there undeclared, by the name that is imported.
 _LISTED_IN_ALL = {"pandas": "pandas", "hypertune": "cloudml-hypertune"}
+_LISTED_IN_BOTH = {"google.cloud.bigquery": "google-cloud-bigquery", "googleapiclient": "google-api-python-client"}
 _LISTED = {
     ("tensorflow", "2.17"): {"pandas": "pandas==2.2.3", "xgboost": "xgboost==2.1.3"},
     ("torch", "2.4"): {"pandas": "pandas==2.2.3", "sklearn": "scikit-learn==1.6.1", "absl": "absl-py"},
-    ("xgboost", None): {"sklearn": "scikit-learn"},
+    ("xgboost", None): {"sklearn": "scikit-learn", **_LISTED_IN_BOTH},
+    ("scikit-learn", None): {"xgboost": "xgboost", **_LISTED_IN_BOTH},
 }
 # The newest release that Google lists, and the end of its availability. That of each older one came before.
-_LAST = {"tensorflow": ((2, 17), datetime.date(2026, 7, 11)), "torch": ((2, 4), datetime.date(2026, 7, 24))}
+_LAST = {
+    "tensorflow": ((2, 17), datetime.date(2026, 7, 11)),
+    "torch": ((2, 4), datetime.date(2026, 7, 24)),
+    "scikit-learn": ((1, 6), datetime.date(2026, 7, 11)),
+    "xgboost": ((2, 1), datetime.date(2026, 7, 11)),
+}
+# A name that gives no Python means 3.7, or 3.10 from these releases on.
+_FIRST_ON_PYTHON_3_10 = {"scikit-learn": (1, 0), "xgboost": (1, 6)}
 # Earlier releases state no bound, and break on it.
 _FIRST_FOR_NUMPY_2 = {"tensorflow": (2, 18), "torch": (2, 3), "scikit-learn": (1, 5), "xgboost": (2, 1)}
 _BUILD_TOOLS = ("setuptools", "wheel; python_version < '3.8'")
@@ -74,7 +83,7 @@ def _framework(name: str | None) -> tuple[str, tuple[int, int], str | None] | No
 
 def availability(name: str | None) -> list[Finding]:
     """A warning for a prebuilt image that Google no longer offers."""
-    if not _PREBUILT.match(name or "") or not (found := _framework(name)) or found[0] not in _LAST:
+    if not _PREBUILT.match(name or "") or not (found := _framework(name)):
         return []
     newest, end = _LAST[found[0]]
     if found[1] > newest or datetime.date.today() <= end:
@@ -95,8 +104,10 @@ def describe(spec: JobSpec, listing: str | None, added: Sequence[str], other: st
         framework, (major, minor), named = found
         implied, python = _contents(framework, major, minor), named or python
         listed = _LISTED_IN_ALL | _LISTED.get((framework, f"{major}.{minor}"), _LISTED.get((framework, None), {}))
-        if not python and framework in ("tensorflow", "torch"):
-            python = "3.7"  # Names began to say so when the images moved on from it.
+        first = _FIRST_ON_PYTHON_3_10.get(framework)
+        python = python or ("3.10" if first and (major, minor) >= first else "3.7")
+        if framework == "torch" or (first and (major, minor) >= first):
+            listed["gcsfs"] = "gcsfs"  # Google's samples for these give gs:// to pandas, and install nothing for it.
     elif plain := PLAIN_PYTHON.fullmatch(name or ""):
         python = plain["python"] or python
     elif legacy.runtime and not name:

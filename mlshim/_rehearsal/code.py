@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ class Code:
     """Folders with their counterparts on the laptop, where these are not `root` and `source`."""
     fetched: tuple[str, ...] = ()
     """Where the real image has files that this copy lacks."""
+    downloads: tuple[str, ...] = ()
+    """The RUN lines that fetch or unpack files, to places that only a shell could tell."""
     advice: str = ""
     """How to bring in a file that was left out, unless the code is installed."""
     paths: dict[str, str] = field(default_factory=dict)
@@ -76,6 +79,12 @@ class Code:
         pairs = self.origins or ([("", self.source)] if self.source else [])
         found = (theirs / Path(file).relative_to(ours) for ours, theirs in pairs if Path(file).is_relative_to(ours))
         return next(filter(os.path.exists, found), None)
+
+    def may_download(self, file: str) -> bool:
+        """Whether the real image may have this absent file. One of the user's that no such line names was left out."""
+        named = any(re.search(rf"(?<![\w.-]){re.escape(Path(file).name)}(?![\w-])", line) for line in self.downloads)
+        fetched = any(Path(file).is_relative_to(folder) for folder in self.fetched)
+        return named or fetched or bool(self.downloads and not self.on_laptop(file))
 
     def mentions(self, pattern: bytes) -> Iterator[bytes]:
         """The contents of the files that hold `pattern`. Large ones are data."""

@@ -21,6 +21,10 @@ from mlshim._rehearsal.gcs_folder import MOUNT, url_at
 from mlshim.findings import Finding
 
 _NEXT_COMMAND = re.compile(r"([^&;|\n]*)(&&|;|\n|\|\|?|&|$)")
+_DOWNLOADS = re.compile(
+    r"(?:^|[&;|(])\s*(?:(?:wget|gsutil|gcloud storage|git clone|unzip|tar)\s|"
+    r"curl(?:\s[^&;|]*)?\s(?:-\w*[oO]|--output|>))"
+)
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ def prepare(spec: JobSpec, build: Build | None, root: Path) -> Container:
         ),
         origins=((workdir, context.folder), *context.origins),
         fetched=tuple(each.strip("/") for each in stage.fetched),
+        downloads=tuple(run.line for run in stage.runs if _DOWNLOADS.search(run.line)),
         advice=advice,
     )
     if build or stage.copies or not spec.primary.packages:

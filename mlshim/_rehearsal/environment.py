@@ -30,10 +30,12 @@ from mlshim._jobspec.images import Image
 from mlshim._jobspec.messages import SEND_THE_WHEEL, Stopped, limit, some
 from mlshim._jobspec.packages import Package
 from mlshim._jobspec.spec import LocalPackage
+from mlshim._rehearsal.observer import VARIABLE
 from mlshim.findings import Finding
 
 _PLACEHOLDER = "IN_THE_IMAGE"
 _PROBE = "_mlshim_rehearsal_probe"
+_FIND_PYTHON = ("PATH", "CLOUDSDK_PYTHON", "CLOUDSDK_GSUTIL_PYTHON", "CLOUDSDK_PYTHON_SITEPACKAGES")
 _NO_INDEX = "Check the network, and tell uv of a private index with UV_DEFAULT_INDEX."
 
 
@@ -171,8 +173,20 @@ def link_scripts(environment: Environment) -> None:
         with contextlib.suppress(OSError), script.open("rb") as file:
             start = file.read(1000).split(b"\n")[:2]
             if start[0].startswith(b"#!") and b"/python" in b"".join(start) and not os.path.lexists(own):
-                own.write_text(f'#!/bin/sh\nexec {shlex.join([str(environment.executable), str(script)])} "$@"\n')
-                own.chmod(0o755)
+                _write_script(own, str(environment.executable), str(script))
+
+
+def lend_cloud_tools(environment: Environment) -> None:
+    """Google's images hold gcloud and gsutil. This machine's stand in, on the Python that the user runs them with."""
+    own = [f"{name}={value}" for name, value in os.environ.items() if name in _FIND_PYTHON]
+    for tool in ("gcloud", "gsutil"):
+        if (found := shutil.which(tool)) and not os.path.lexists(lent := environment.job / "bin" / tool):
+            _write_script(lent, "env", "-u", "PYTHONPATH", "-u", VARIABLE, *own, os.path.abspath(found))
+
+
+def _write_script(path: Path, *command: str) -> None:
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    path.chmod(0o755)
 
 
 def install_wanted(environment: Environment, what: str, wanted: pip_files.Wanted) -> None:
@@ -264,6 +278,8 @@ def _image_visible(environment: Environment) -> Iterator[None]:
         (record / _PLACEHOLDER).touch()
         names = [*os.listdir(record), "RECORD"]
         (record / "RECORD").write_text("".join(f"{real.name}/{name},,\n" for name in names), encoding="utf-8")
-    yield
-    for marker in list(site.glob(f"*.dist-info/{_PLACEHOLDER}")):
-        shutil.rmtree(marker.parent)
+    try:
+        yield
+    finally:
+        for marker in list(site.glob(f"*.dist-info/{_PLACEHOLDER}")):
+            shutil.rmtree(marker.parent)

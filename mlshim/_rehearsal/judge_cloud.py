@@ -18,6 +18,8 @@ from mlshim.testing._server import BLOCKED
 _NETWORK_WORDS = (BLOCKED, "Tunnel connection failed", "ProxyError", "CONNECT tunnel failed")
 # What native code says in a network namespace.
 NO_NETWORK = ("Network is unreachable", "failure in name resolution", "Could not resolve host", "DNS resolution failed")
+# What gsutil and gcloud say of a missing object, and what Python says of them.
+_FAILED_COPY = re.compile(r"No URLs matched|matched no objects|\b(?:gsutil|gcloud)\b.* returned non-zero exit status")
 _CHECKPOINT = re.compile(
     r"(?i)ckpt|checkpoint|snapshot|/variables/|(model|weights|state)[^/]*$|\.(pth?|h5|keras|safetensors)$"
 )
@@ -44,7 +46,8 @@ def _blocked(evidence: Evidence) -> Iterator[Finding]:
         yield limit("the trainer tried to reach another host. A job can, and a rehearsal cannot")
     for tool in re.findall(r"(?:^|[ '])(gsutil|gcloud)(?:: (?:command )?not found|'$)", evidence.last_words, re.M)[:1]:
         evidence.blame(tool)
-        yield limit(f"the trainer runs {tool}, which a rehearsal does not provide", "Copy with `mlshim.fs.copy`.")
+        fix = "On Linux, put it on your PATH. On an image such as python:3.12, which has none, use `mlshim.fs.copy`."
+        yield limit(f"the trainer runs {tool}, which this rehearsal could not provide", fix)
 
 
 def _refused(evidence: Evidence) -> Iterator[Finding]:
@@ -87,7 +90,8 @@ def _missing(evidence: Evidence) -> Iterator[Finding]:
     def is_described(url: str) -> bool:  # A new job's own folder is empty in the cloud too.
         return buckets.is_filled(url) or under(url, [output] if output else [])
 
-    for each in reversed(absent if NOT_FOUND.search(evidence.last_words) else []):
+    is_miss = NOT_FOUND.search(evidence.last_words) or _FAILED_COPY.search(evidence.last_words)
+    for each in reversed(absent if is_miss else []):
         url = url_of(each)
         clues = (url, f"{each.bucket}/{each.name}", f"{each.bucket}/o/{quote(each.name or '', safe='')}")
         if not each.name or not any(re.search(rf"{re.escape(clue)}(?![\w/.-])", evidence.last_words) for clue in clues):

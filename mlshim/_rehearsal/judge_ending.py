@@ -18,7 +18,9 @@ from mlshim._reports.causes import diagnose
 from mlshim._watch.hangs import duration
 from mlshim.findings import Finding
 
-_MISSING = re.compile(r": (?:No module named '?([\w.]*\w)|cannot import name '(\w+)' from '([\w.]+)')")
+_MISSING = re.compile(
+    r": (?:(?:No module named|Missing optional dependency) '?([\w.]*\w)|cannot import name '(\w+)' from '([\w.]+)')"
+)
 _EXCEPTION = re.compile(r"^Traceback \(most recent call last\):\n((?: .*\n)+)(.*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NO_ACCELERATOR = re.compile(
@@ -115,6 +117,8 @@ def _failure(evidence: Evidence, replica: Replica, earlier: Sequence[Finding]) -
 
 def _known_cause(evidence: Evidence, error: str) -> Finding | None:
     code = evidence.stage.code
+    if error.startswith("ImportError") and not _MISSING.search(error):  # A library's own words for what it lacks.
+        error = next(reversed(re.findall(r"(?m)^ModuleNotFoundError: .*", evidence.last_words)), error)
     if missing := _MISSING.search(error):
         module = missing[1] or f"{missing[3]}.{missing[2]}"
         if missing[1] or judge_code.on_laptop(module, evidence.spec, code):

@@ -165,7 +165,11 @@ def _absent_files(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
             continue
         if under(path, [str(replica.code_root)]):
             file = os.path.relpath(path, replica.code_root)
-            if own_file := code.on_laptop(file):
+            is_miss = NOT_FOUND.search(evidence.last_words) and not under(given, ["/gcs"])
+            if is_miss and code.may_download(file) and evidence.blame(given, file):
+                detail = f"the trainer needs {code.shown(file)}, which the image's build may download or unpack"
+                yield file, limit(detail, "To rehearse past it, COPY it in, in a copy of the Dockerfile.", at)
+            elif own_file := code.on_laptop(file):
                 code.missed.add(file)
                 detail = f"the trainer needs {code.shown(file)}, which was left out of {code.home}"
                 advice = judge_code.data_advice(f"{file}/*" if own_file.is_dir() else file, code)
@@ -189,7 +193,7 @@ def _laptop_folders(evidence: Evidence) -> list[Path]:
 def _local_files(evidence: Evidence) -> dict[str, Path]:
     """Each under the name to show."""
     code, places = evidence.stage.code, Places(evidence.stage.places)
-    files = dict(evidence.last.left_in_tmp)
+    files = {name: path for name, path in evidence.last.left_in_tmp.items() if "/__pycache__/" not in name}
     for replica in evidence.last.replicas:
         root, given = (replica.work, set()) if code.installed else (replica.code_root, set(code.files))
         files.update({code.shown(file): root / file for file in files_under(root) if file not in given})

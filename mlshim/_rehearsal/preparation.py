@@ -45,6 +45,9 @@ def prepare(
             with contextlib.suppress(Stopped):
                 job.read_only(scratch / "bare")
         raise
+    # Both can ignore a proxy, so only a namespace makes them safe to lend.
+    if enclosure and not images.PLAIN_PYTHON.fullmatch(job.image.name or ""):
+        environment.lend_cloud_tools(made)
     variables = cluster.cloud_variables(buckets.cloud)
     users = [Path.cwd(), code.source, *(source.folder for source in buckets.sources)]
     python = Path(made.python.path)
@@ -63,6 +66,12 @@ def prepare(
         buckets.add_named("\n".join(texts))
         gcs = GcsFolder(buckets, scratch / "gcs")
     return Setup(made, code, variables, places, enclosure, gcs)
+
+
+def _add_to_image(made: Environment, names: list[str]) -> None:
+    """In releases that change nothing which is there."""
+    wanted = dataclasses.replace(pip_files.read_words(names, "the image"), constraints=made.pins())
+    environment.install_wanted(made, "the image", wanted)
 
 
 @dataclasses.dataclass
@@ -127,16 +136,17 @@ class _Job:
         scanned = judge_code.scan(spec, made.executable, code, scratch)
         if layer and (listed := [image.listed[name] for name in sorted(scanned.missing & set(image.listed))]):
             try:
-                environment.install_wanted(
-                    made,
-                    "the image",
-                    dataclasses.replace(pip_files.read_words(listed, "the image"), constraints=made.pins()),
-                )
+                _add_to_image(made, listed)
             except Stopped as stop:
                 raise Stopped(
                     limit(stop.finding.cause, "Give versions that exist here with --image-package.")
                 ) from None
             scanned = judge_code.scan(spec, made.executable, code, scratch)
+        if layer and "gcsfs" in image.listed and made.provides("pandas") and not made.provides("gcsfs"):
+            with contextlib.suppress(
+                Stopped
+            ):  # pandas imports it only for gs://, which this trainer may never give it.
+                _add_to_image(made, [image.listed["gcsfs"]])
         environment.link_scripts(made)
         if layer:
             names = ", ".join(package.path.name for package in built) or "the trainer's files"

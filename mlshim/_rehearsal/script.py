@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -30,11 +31,15 @@ from mlshim._rehearsal.isolation import Enclosure
 from mlshim._rehearsal.judge_cloud import NO_NETWORK
 from mlshim._rehearsal.relay import Relay, say
 from mlshim.findings import Finding
-from mlshim.testing._messages import Call, Reply, Request
+from mlshim.testing._messages import Call, Json, Reply, Request
 
 _TOOLS = ("gcloud", "docker", "podman")
 # These would lead a client past the local cloud's proxy, or hand it a login.
 _DROPPED = ("CLOUDSDK_", "STORAGE_EMULATOR_", "MLSHIM_LOGGING_", "_MLSHIM_", "BOTO_", "ALL_PROXY", "GRPC_PROXY")
+_TENSORBOARD = re.compile(
+    r"/(?P<version>v1(?:beta1)?)/(?P<all>projects/[^/]+/locations/[^/]+/tensorboards)(?:/(?P<id>\d+))?"
+)
+_STARTERS = {".py": "python", ".ipynb": "ipython"}
 _PASTE = "Paste the gcloud command that it would run after `mlshim rehearse`."
 
 
@@ -56,16 +61,30 @@ class _Listener:
             with contextlib.suppress(ValueError):
                 self.buckets.add(call.bucket)
         if call.op == "other":
-            self.unserved.append(f"{request.method} {request.path}")
+            if answer := _tensorboard(request):
+                return Reply.json(answer)
+            if not request.path.endswith("/allowedLocations"):  # google-auth asks unbidden, and goes on without.
+                self.unserved.append(f"{request.method} {request.path}")
         reply = call.run()
         if call.op == "job_create" and reply.status < 300:
             self.over.wait()  # With an answer, the script would go on, perhaps to remove what the job needs.
         return reply
 
 
+def _tensorboard(request: Request) -> Json | None:
+    """A script makes or looks up a TensorBoard only to name it in the job, so each is taken to exist."""
+    if not (at := _TENSORBOARD.fullmatch(request.path)):
+        return None
+    board = {"name": f"{at['all']}/{at['id'] or 1}"}
+    if request.method == "POST" and not at["id"]:
+        kind = f"type.googleapis.com/google.cloud.aiplatform.{at['version']}.Tensorboard"
+        return {"name": f"{board['name']}/operations/1", "done": True, "response": {"@type": kind, **board}}
+    return (board if at["id"] else {"tensorboards": [board]}) if request.method == "GET" else None
+
+
 def catch(words: Sequence[str], buckets: SeededBuckets, enclosure: Enclosure, folder: Path, seconds: float) -> Caught:
     if not shutil.which(words[0]):
-        starter = "python" if words[0].endswith(".py") else "sh"
+        starter = _STARTERS.get(os.path.splitext(words[0])[1], "sh")
         fix = f"write `{starter} {words[0]}`" if os.path.isfile(words[0]) else "Give a command that submits a job."
         raise UserError(f"there is no program {words[0][:200]}", fix)
     if enclosure.refusal:
@@ -116,16 +135,18 @@ def _environment(buckets: SeededBuckets, folder: Path) -> dict[str, str]:
         (folder / "bin" / tool).chmod(0o755)
     shutil.copy(rest_clients.__file__, folder / "python" / "sitecustomize.py")
     kept = {name: value for name, value in os.environ.items() if not name.upper().startswith(_DROPPED)}
+    variables = cluster.cloud_variables(buckets.cloud)
+    login = {name: variables[name] for name in ("CLOUDSDK_CONFIG", "GOOGLE_APPLICATION_CREDENTIALS")}
     return {
         **kept,
         **{name: value for name, value in os.environ.items() if name.startswith("CLOUDSDK_PYTHON")},
-        **cluster.cloud_variables(buckets.cloud),
+        **variables,
         "PATH": os.pathsep.join([str(folder / "bin"), *os.get_exec_path()]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "python"), kept.get("PYTHONPATH")])),
         "PIP_RETRIES": "0",  # Notebooks begin by upgrading the SDK, and go on if they cannot.
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(folder / "tmp"),
-        stand_in.VARIABLE: json.dumps({"folder": str(folder), "gcloud": shutil.which("gcloud")}),
+        stand_in.VARIABLE: json.dumps({"folder": str(folder), "gcloud": shutil.which("gcloud"), "login": login}),
     }
 
 

@@ -9,12 +9,17 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 
 VARIABLE = "_REHEARSAL_SCRIPT"
 _SUBMITS = re.compile(r" (?:jobs submit training|(?:custom|hp-tuning)-jobs create) ")
 # They prepare a project or publish an image, and print nothing that a script needs.
-_IDLE = re.compile(r" (?:builds submit|auth configure-docker|services enable|artifacts repositories) ")
+_IDLE = re.compile(
+    r" (?:builds submit|auth configure-docker|services enable|artifacts repositories|add-iam-policy-binding|"
+    r"components (?:install|update)) "
+)
+_ASKS_WHO = re.compile(r" auth list | config (?:get|get-value|list) .*account")
 _DOCKER_IDLE = ("build", "buildx", "image", "tag", "push", "pull", "login", "run")
 
 
@@ -29,6 +34,12 @@ def _kept(word: str, folder: str) -> str:
     return flag + equals + copy
 
 
+def _log_in(gcloud: str, login: dict[str, str]) -> None:
+    """gcloud uses the local cloud's key as it is, but lists an account only once the rehearsal's config has one."""
+    words = ["auth", "activate-service-account", "--key-file", login["GOOGLE_APPLICATION_CREDENTIALS"]]
+    subprocess.run([gcloud, *words], env={**os.environ, **login}, stdin=subprocess.DEVNULL, capture_output=True)
+
+
 def main() -> None:
     settings, (tool, *words) = json.loads(os.environ[VARIABLE]), sys.argv[1:]
     line = f" {' '.join(words)} "
@@ -39,6 +50,8 @@ def main() -> None:
     elif _IDLE.search(line):
         kind = "idle"
     elif settings["gcloud"]:
+        if _ASKS_WHO.search(line):
+            _log_in(settings["gcloud"], settings["login"])
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execv(settings["gcloud"], [settings["gcloud"], *words])
     else:

@@ -30,6 +30,9 @@ from mlshim.testing._training_api import Training, TrainingJob
 from mlshim.testing._uploads_api import Uploads
 from mlshim.testing._xml_api import Xml
 
+# gsutil takes no key from gcloud's variables, and without a fast CRC32C it refuses an object that has no MD5.
+_BOTO = "[Credentials]\ngs_service_key_file = {}\n[GSUtil]\ncheck_hashes = if_fast_else_skip\n"
+
 
 class LocalCloud:
     """Cloud Storage, Cloud Logging and Vertex AI's training API on a loopback port, for the length of a `with` block.
@@ -68,6 +71,7 @@ class LocalCloud:
             cleanup.callback(server.stop)
             (folder / "ca.pem").write_bytes(authority)
             (folder / "key.json").write_bytes(_keys.service_account_key(server.url))
+            (folder / "boto").write_text(_BOTO.format(folder / "key.json"), "utf-8")
             self._started, self._cleanup, self._pid = (server, store, folder), cleanup.pop_all(), os.getpid()
         return self
 
@@ -114,10 +118,11 @@ class LocalCloud:
 
     @property
     def gcloud_env(self) -> dict[str, str]:
-        """`production_env`, and what gives gcloud this cloud's project and an empty configuration with no login."""
+        """`production_env`, and what gives gcloud and gsutil this cloud's project and key in place of any login."""
         folder = self._parts()[2]
         return {
             **self.production_env,
+            "BOTO_CONFIG": str(folder / "boto"),
             "CLOUDSDK_CONFIG": str(folder / "gcloud"),
             "CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE": str(folder / "key.json"),
             "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE": str(folder / "ca.pem"),

@@ -3,6 +3,8 @@
 import gzip
 import importlib.util
 import json
+import os
+import sys
 import tarfile
 
 import pytest
@@ -30,10 +32,10 @@ def project(tmp_path, tmp_path_factory):
 
 
 @pytest.mark.parametrize("namespaces", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_a_dockerfile_gives_the_files_the_variables_and_the_command(project, namespaces):
+def test_a_dockerfile_gives_the_files_the_variables_and_the_command(project, namespaces, tmp_path):
     need_namespaces() if namespaces else project.as_on_macos()
     source = f"""\
-        import json, os, sys, packaging
+        import json, os, sys, packaging, never_compiled
         names = ("LEVEL", "GREETING", "BOTH", "RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
         print("facts", json.dumps([sys.argv[1:], sorted(os.listdir()), [os.environ[name] for name in names]]))
         print("spec", os.environ["CLUSTER_SPEC"])
@@ -44,7 +46,8 @@ def test_a_dockerfile_gives_the_files_the_variables_and_the_command(project, nam
         store.put("{JOB_DIR}/model", b"weights")
     """
     project.write({"Dockerfile": DOCKERFILE + "    COPY rate.txt /etc/rehearsed.txt\n", "train.py": source})
-    project.write({"rate.txt": "5"})
+    project.write({"rate.txt": "5", "../library/never_compiled.py": ""})  # Its bytecode is no lost output.
+    project.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path / "library"), os.getenv("PYTHONPATH")]))
     words = project.job(env=[("SETTINGS", "/etc/rehearsed.txt"), ("BOTH", "$(LEVEL) $$(LEVEL) $(NONE)")])
     before = project.contents()
     result = project.rehearse(*words)
@@ -57,11 +60,33 @@ def test_a_dockerfile_gives_the_files_the_variables_and_the_command(project, nam
 
 
 def test_a_module_and_a_file_that_no_copy_brings_in(project):
+    dockerfile = f"{DOCKERFILE}    RUN wget https://example.com/other.txt\n"
     source = "import store\ndef later():\n    import model, only_in_the_image\nopen('vocab.txt')"
-    project.write({"Dockerfile": DOCKERFILE, "train.py": source, "model.py": "", "vocab.txt": ""})
+    project.write({"Dockerfile": dockerfile, "train.py": source, "model.py": "", "vocab.txt": ""})
     result = project.rehearse(*project.job())
     assert "needs vocab.txt, which was left out of the image (at train.py:4) fix: Add a COPY line" in result.fault
     assert ["model was left out of the image (at train.py:3)" in each for each in result.findings("WARN")] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "source", "status", "said"),
+    [
+        ("RUN curl -sL $URL -o rows.csv", "open('./rows.csv')", 3, "needs rows.csv, which the image's build may"),
+        ("RUN curl -sL $URL | apt-key add -", "open('./rows.csv')", 1, "No such file or directory"),
+        ("", "raise ImportError(\"Missing optional dependency 'extra'.\")", 3, "extra is not installed here"),
+        (
+            "",
+            "try:\n    __import__('extra')\nexcept ImportError as error:\n    raise ImportError('Get it') from error",
+            3,
+            "extra is not installed here",
+        ),
+    ],
+)
+def test_what_the_real_image_may_hold_is_no_fault(project, line, source, status, said):
+    project.write({"Dockerfile": f"{DOCKERFILE}    {line}\n", "train.py": source})
+    result = project.rehearse(*project.job())
+    assert result.status == status and said in result.report
 
 
 @pytest.mark.slow
@@ -224,7 +249,8 @@ def test_a_trial_must_report_under_the_studys_tag(project, tag):
 @pytest.mark.slow
 def test_what_google_lists_for_an_image_may_be_imported_and_changes_nothing_else_there(project, tmp_path):
     for name, version in (
-        ("tensorflow", "2.15.0"),
+        ("torch", "2.2.0"),
+        ("gcsfs", "1.0"),
         ("google-cloud-storage", "2.0"),
         ("pandas", "2.0"),
         ("numpy", "1.0"),
@@ -233,10 +259,10 @@ def test_what_google_lists_for_an_image_may_be_imported_and_changes_nothing_else
     for name, version, needs in (("setuptools", "80.0", []), ("numpy", "2.0", []), ("pandas", "3.0", ["numpy>=2"])):
         wheels.tiny(tmp_path / "wheels", name, version, requires=needs)
     project.env["UV_FIND_LINKS"] += f",{tmp_path / 'wheels'}"
-    wheel = wheels.tiny(
-        tmp_path, "mine", "1.0", files={"mine.py": "import numpy, pandas\nassert numpy.__version__ < '2'"}
-    )
-    result = project.rehearse("--image", "tf-tpu.2-15.cp310", "--packages", wheel, "--module-name", "mine")
+    source = "import numpy, pandas\nassert numpy.__version__ < '2'\n__import__('gcsfs')  # As pandas does."
+    wheel = wheels.tiny(tmp_path, "mine", "1.0", files={"mine.py": source})
+    image = ("--image", "pytorch-gpu.2-2.py310", "--python", sys.executable)
+    result = project.rehearse(*image, "--packages", wheel, "--module-name", "mine")
     assert result.status == 0
 
 

@@ -1,6 +1,7 @@
 """The user's own submit script, and what keeps it and the trainer from anything real."""
 
 import contextlib
+import os
 import socket
 import sys
 import tempfile
@@ -21,6 +22,11 @@ body = json.dumps({"displayName": "job", "jobSpec": {"workerPoolSpecs": [pool]}}
 url = "https://us-central1-aiplatform.googleapis.com/v1/projects/p/locations/us-central1/customJobs"
 urllib.request.urlopen(urllib.request.Request(url, body, {"Authorization": "Bearer test"}))
 """
+# google-auth's own look-up, which no script needs.
+UNBIDDEN = (
+    f"{sys.executable} -c 'import urllib.request as it; "
+    'it.urlopen("https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts/me/allowedLocations")\' 2>&-'
+)
 
 
 @pytest.fixture
@@ -62,7 +68,9 @@ def test_a_script_that_submits_to_ai_platform_from_another_folder(project):
     ("script", "status", "said"),
     [
         (SUBMIT.replace("us-central1", "us-central").replace("$IMAGE", "x"), 1, "did you mean us-central1?"),
-        pytest.param("echo no bucket is set; exit 4", 1, "status 4 before it submitted", marks=pytest.mark.slow),
+        pytest.param(
+            f"{UNBIDDEN}; echo no bucket is set; exit 4", 1, "status 4 before it submitted", marks=pytest.mark.slow
+        ),
         pytest.param("docker compose up", 3, "It wanted docker compose up", marks=pytest.mark.slow),
         pytest.param("true", 3, "had submitted no job", marks=pytest.mark.slow),
     ],
@@ -103,6 +111,17 @@ def test_neither_the_script_nor_the_trainer_reaches_anything_but_the_local_cloud
                 server.accept()
 
 
+@pytest.mark.slow
+def test_a_failed_copy_by_this_machines_gsutil_asks_for_the_object(project):
+    tool = f"#!{sys.executable}\nimport sys\n{STORE}\nsys.excepthook = lambda *error: None\nget(sys.argv[2])"
+    task = "import subprocess, sys\nsubprocess.check_call(['gsutil', 'cp', sys.argv[1], '.'])"
+    project.write({"tools/gsutil": tool, "task.py": task})
+    (project.folder / "tools/gsutil").chmod(0o755)
+    project.env["PATH"] = f"{project.folder / 'tools'}:{project.env['PATH']}"
+    result = project.rehearse(*project.job("python", "task.py", "gs://inputs/rows.csv"))
+    assert result.status == 3 and "needs gs://inputs/rows.csv, and a rehearsal's buckets start empty" in result.report
+
+
 def test_a_script_that_cannot_be_isolated_is_not_run(project):
     project.as_on_macos()
     result = project.rehearse("touch", "ran")
@@ -120,7 +139,8 @@ def test_a_mounted_bucket_is_told_from_other_mounts():
     "submit",
     [
         "CustomJob.from_local_script('job', 'task.py', 'gcr.io/me/mine', args=['--fast']).run()",
-        "CustomContainerTrainingJob('job', 'gcr.io/me/mine', ['python', 'task.py']).run(args=['--fast'])",
+        "CustomContainerTrainingJob('job', 'gcr.io/me/mine', ['python', 'task.py']).run(args=['--fast'], "
+        "service_account='me@p.iam.gserviceaccount.com', tensorboard=aiplatform.Tensorboard.create().resource_name)",
     ],
 )
 def test_the_real_sdk_with_its_default_transport(project, submit):
@@ -133,10 +153,23 @@ def test_the_real_sdk_with_its_default_transport(project, submit):
 
 
 @pytest.mark.slow
-def test_real_gcloud_in_a_script_uploads_to_the_local_cloud(project):
-    script = f"IMAGE=mine\n{google_clients.gcloud()} storage cp go.sh gs://bucket/\n{SUBMIT} --command=python,task.py"
-    project.write({"go.sh": script, "task.py": "import store\nassert b'IMAGE' in store.get('gs://bucket/go.sh')"})
-    assert project.rehearse("sh", "go.sh").status == 0
+def test_real_gcloud_and_gsutil_reach_the_local_cloud_from_the_script_and_the_trainer(project):
+    script = f"""\
+        set -e
+        IMAGE=mine
+        gcloud auth list | grep '@local-project'
+        gcloud storage cp go.sh gs://bucket/
+        {SUBMIT} --command=python,task.py
+    """
+    task = """\
+        import os, subprocess
+        os.mkdir("got")
+        subprocess.check_call(["gsutil", "cp", "gs://bucket/go.sh", "gs://bucket/data/rows.csv", "got"])
+        assert "IMAGE" in open("got/go.sh").read() and open("got/rows.csv").read() == "1,2"
+    """
+    project.write({"go.sh": script, "task.py": task, "data/rows.csv": "1,2"})
+    project.env["PATH"] = f"{os.path.dirname(google_clients.gcloud())}:{project.env['PATH']}"
+    assert project.rehearse("--bucket", "bucket/data=data", "sh", "go.sh").status == 0
 
 
 @pytest.mark.slow

@@ -128,6 +128,8 @@ def test_a_line_that_is_no_requirement_is_named():
         ("tf-gpu.2-17.py310:latest", "2026-07-11", []),
         ("tf-gpu.2-17.py310:latest", "2026-07-12", ["ended on 2026-07-11"]),
         ("pytorch-gpu.1-13.py310:latest", "2026-08-01", ["ended before 2026-07-24"]),
+        ("sklearn-cpu.1-6:latest", "2026-08-01", ["ended on 2026-07-11"]),
+        ("xgboost-cpu.1-1:latest", "2026-08-01", ["ended before 2026-07-11"]),
         ("pytorch-gpu.2-9.py312:latest", "2026-08-01", []),
     ],
 )
