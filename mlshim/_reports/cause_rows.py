@@ -79,6 +79,11 @@ def _refused_flag(seen: Seen) -> tuple[str, str]:
             " For flags that the service adds, use `mlshim.parse_args(parser)` in place of `parser.parse_args()`, or "
             "start the trainer through `mlshim run`."
         )
+    elif {"--job-dir", "--job_dir"} & set(flags):
+        fix = (
+            "The program reads its leftover flags itself, so mlshim cannot take --job-dir out. Declare it, or submit "
+            "without it: on Vertex AI, the job's base output directory stands in for it."
+        )
     return f"the trainer's parser refused {', '.join(dict.fromkeys(flags)) or 'an argument'}", fix
 
 
@@ -508,7 +513,12 @@ _PACKAGES = (
 _FLAGS = (
     Cause(
         "refused-flag",
-        (r"rror: unrecognized arguments:", r"Unknown command line flag", r"rror: [Nn]o such option:?"),
+        (
+            r"rror: unrecognized arguments:",
+            r"Unknown command line flag",
+            r"(?:rror|NoSuchOption): [Nn]o such option:?",
+            r"Could not consume arg:",
+        ),
         _refused_flag,
     ),
     Cause(

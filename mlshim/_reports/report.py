@@ -72,7 +72,10 @@ class Report:
 
     @property
     def headline(self) -> str:
-        return f"{self.brief}: {self.cause}" if self.cause else self.summary
+        if self.cause:
+            return f"{self.brief}: {self.cause}"
+        # mlshim's own errors end in their fix, which has a line of its own.
+        return self.summary.partition(f". {self.fix[:40]}")[0] if self.fix else self.summary
 
 
 def before_the_end(report: Report) -> Report:

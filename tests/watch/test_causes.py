@@ -271,6 +271,12 @@ def test_no_fix_advises_mlshim_run_to_someone_who_is_using_it():
     assert {"refused-flag", "local-only-path"} <= advising(False) and not advising(True)
 
 
+def test_under_run_a_refused_job_dir_is_not_called_a_typing_error():
+    frame = 'Traceback (most recent call last):\n  File "/x/mlshim/_supervisor/child.py", line 1, in <module>\n'
+    (finding,) = diagnose(f"{frame}click.exceptions.NoSuchOption: No such option '--job-dir'.")
+    assert "submit without it" in finding.fix
+
+
 def test_under_run_a_library_that_cannot_be_reached_is_named(output_of, tmp_path):
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages" / "oddlib.py").write_text("import posix\ndef load(path): posix.open(path, 0)")

@@ -108,6 +108,10 @@ def test_a_library_s_further_sentences_give_way_to_a_cause_where_the_traceback_h
     assert "much more" in Report("exception", summary, "the cause").headline
 
 
+def test_a_fix_is_not_said_in_the_headline_too():
+    assert Report("exception", "E: refused. Grant it access", fix="Grant it access").headline == "E: refused"
+
+
 def test_the_last_output_does_not_repeat_an_error_that_has_colours():
     text = '  File "a.py", line 1, in f\nE: \x1b[1mbold\x1b[0m'
     raw = f"step 1\nTraceback (most recent call last):\n{text}\n".encode()
