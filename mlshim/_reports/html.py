@@ -157,7 +157,9 @@ def _verdict(verdict: Verdict, rows: Sequence[_Row]) -> _Html:
     first = verdict.first
     last = [row.attempts[-1].figures for row in rows]
     if verdict.failed:
-        tone, state = "failure", "Failed" if not first or first.report.outcome == "ended" else "In trouble"
+        # A stuck rank's report dates from when the job still ran, and the echoes tell that it has ended since.
+        ended = any(each.report.outcome == "ended" for each in verdict.events if each.standing in ("failure", "echo"))
+        tone, state = "failure", "Failed" if ended or not first else "In trouble"
     elif first:
         tone, state = "finding", "Needs attention"
     elif last and all(each and each.ended == "exit" for each in last):
@@ -171,7 +173,7 @@ def _verdict(verdict: Verdict, rows: Sequence[_Row]) -> _Html:
     return _tag(
         "header",
         _tag("span", state, class_="badge"),
-        _tag("h1", first.report.summary if first else verdict.headline),
+        _tag("h1", first.report.brief if first and first.report.cause else verdict.headline),
         _tag("p", f"Cause: {first.report.cause.rstrip('.')}.", class_="cause")
         if first and first.report.cause
         else None,

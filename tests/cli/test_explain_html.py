@@ -112,6 +112,15 @@ def test_a_rank_that_left_no_file_can_be_the_culprit(tmp_path):
     assert page.after("Who") == "rank 1" and (page.count("article", "failure"), page.count("circle", "echo")) == (1, 1)
 
 
+@pytest.mark.parametrize("outcome, state", [("running", "In trouble"), ("ended", "Failed")])
+def test_a_job_with_a_stuck_rank_has_failed_once_another_gives_up(tmp_path, outcome, state):
+    stuck = Report("hang", "Stuck", time=START + 60, name=name_of(1, 0), rank=1, outcome="running")
+    waits = Report("hang", "Waits", time=START + 60, name=name_of(0, 0), rank=0, outcome=outcome, echo=True)
+    for report in (stuck, waits):
+        publish.store(report, str(tmp_path / "mlshim"), 5)
+    assert page_of(tmp_path, tmp_path).after(state) == "Stuck"
+
+
 def test_a_status_or_a_log_gets_a_page_too_but_the_log_is_never_replaced(tmp_path, capsys):
     assert any("SIGABRT" in text for text in page_of(250, tmp_path).texts)
     log = tmp_path / "job.log"
