@@ -150,4 +150,6 @@ def cloud_variables(cloud: LocalCloud) -> dict[str, str]:
         "GOOGLE_CLOUD_DISABLE_GRPC": "true",  # The local cloud speaks REST only.
         # gcsfs, which pandas uses, ignores proxy variables.
         **dict.fromkeys(("FSSPEC_GS_ENDPOINT_URL", "FSSPEC_GCS_ENDPOINT_URL"), cloud.url),
+        # Or it asks each bucket's kind over gRPC, and waits a minute for the answer.
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     }

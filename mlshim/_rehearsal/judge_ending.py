@@ -112,6 +112,8 @@ def _failure(evidence: Evidence, replica: Replica, earlier: Sequence[Finding]) -
     advice = "Mend the error in the traceback above." if frames and not status.signal else status.fix
     if not frames and not status.signal:
         advice = "Read the trainer's last lines above."
+    elif not status.signal and evidence.stage.code.is_image and not evidence.stage.environment.image:
+        advice = f"{advice} If it comes of a version that the image does not have, give --image-requirements."
     yield Finding("run", "fail", f"{summary}: {said}", advice, place)
 
 

@@ -37,6 +37,7 @@ def test_a_dockerfile_gives_the_files_the_variables_and_the_command(project, nam
     source = f"""\
         import json, os, sys, packaging, never_compiled
         names = ("LEVEL", "GREETING", "BOTH", "RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+        assert os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] == "false"  # Or gcsfs waits a minute for gRPC.
         print("facts", json.dumps([sys.argv[1:], sorted(os.listdir()), [os.environ[name] for name in names]]))
         print("spec", os.environ["CLUSTER_SPEC"])
         print("rate", open(os.environ["SETTINGS"]).read())
@@ -73,7 +74,7 @@ def test_a_module_and_a_file_that_no_copy_brings_in(project):
     ("line", "source", "status", "said"),
     [
         ("RUN curl -sL $URL -o rows.csv", "open('./rows.csv')", 3, "needs rows.csv, which the image's build may"),
-        ("RUN curl -sL $URL | apt-key add -", "open('./rows.csv')", 1, "No such file or directory"),
+        ("RUN curl -sL $URL | apt-key add -", "open('./rows.csv')", 1, "a version that the image does not have"),
         ("", "raise ImportError(\"Missing optional dependency 'extra'.\")", 3, "extra is not installed here"),
         (
             "",
