@@ -152,6 +152,8 @@ def _absent_files(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
         words = [*re.findall(r"'([^']+)'", line), *re.findall(r"[^\s'\";:,()]*[./]\w[^\s'\";:,()]*", line)]
         wanted.update({word: None for word in words if word not in wanted})
     wanted.update({value: None for value in _values(evidence) if re.search(r"[./]\w", value) and value not in wanted})
+    # Only these errors are surely about a file: a service's "not found" is full of words that look like paths.
+    misses = re.findall(r"(?m)^(?:FileNotFoundError|\S+(?=: .*No such file)): (.*)", evidence.last_words)
     for given, where in wanted.items():
         if "://" in given or (os.path.lexists(replica.work / given) and not os.path.isabs(given)):
             continue
@@ -165,7 +167,7 @@ def _absent_files(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
             continue
         if under(path, [str(replica.code_root)]):
             file = os.path.relpath(path, replica.code_root)
-            is_miss = NOT_FOUND.search(evidence.last_words) and not under(given, ["/gcs"])
+            is_miss = any(given in said for said in misses) and not under(given, ["/gcs"])
             if is_miss and code.may_download(file) and evidence.blame(given, file):
                 detail = f"the trainer needs {code.shown(file)}, which the image's build may download or unpack"
                 yield file, limit(detail, "To rehearse past it, COPY it in, in a copy of the Dockerfile.", at)
