@@ -114,13 +114,19 @@ class Draft:
     def locked(self) -> Iterator[Record]:
         while True:
             url = self.record.url
-            with name_lock(url, self.area):
-                self.refresh()
+            with name_lock(url, self.area), locks.among_threads(self.folder):
+                self._reload()
                 if self.record.url == url:  # Otherwise it was renamed while we waited.
                     yield self.record
                     return
 
     def refresh(self) -> None:
+        """For a look that must not wait. A thread that is inside `locked` may have changes that are not saved yet."""
+        with locks.among_threads(self.folder, wait=False) as had:
+            if had:
+                self._reload()
+
+    def _reload(self) -> None:
         if self._on_disk:
             if found := _read(self.area, self.name):
                 vars(self.record).update(vars(found))

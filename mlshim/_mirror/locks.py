@@ -81,14 +81,30 @@ def is_taken(path: str, *, shared: bool = False) -> bool:
     return False
 
 
+def _thread_lock(name: str) -> _ThreadLock:
+    with _table:
+        return _in_process.setdefault(name, _ThreadLock())
+
+
+@contextlib.contextmanager
+def among_threads(name: str, *, wait: bool = True) -> Iterator[bool]:
+    """Gives whether it was had. Unlike a plain lock, it is free in a forked child."""
+    local = _thread_lock(name)
+    had = local.lock.acquire(wait)
+    try:
+        yield had
+    finally:
+        if had:
+            local.lock.release()
+
+
 @contextlib.contextmanager
 def held(path: str, seconds: float | None = None) -> Iterator[bool]:
     """Gives whether it was had within `seconds`. Its holder may take it again, as a finaliser would.
 
     Where the file cannot be made, as on a full disk, only this process's threads are kept out.
     """
-    with _table:
-        local = _in_process.setdefault(path, _ThreadLock())
+    local = _thread_lock(path)
     if not local.lock.acquire(timeout=-1 if seconds is None else seconds):
         yield False
         return

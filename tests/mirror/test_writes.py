@@ -9,12 +9,16 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 from support.dropin import printed
 
 import mlshim
+from mlshim._core.urls import parse
+from mlshim._mirror import draft
+from mlshim._mirror.states import State
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
@@ -349,3 +353,21 @@ def test_a_descriptor_is_stored_when_its_raw_file_is_closed(installed):
             file.write(b"a")
         assert stored("gs://bkt/a") == b"a"
     """)
+
+
+def test_a_look_at_a_drafts_record_does_not_undo_what_another_thread_is_doing_to_it(cloud):
+    def list_meanwhile(frame, event, _):
+        if (event, frame.f_code.co_name) == ("call", "save"):
+            looks.append(threading.Thread(target=mlshim.fs.listdir, args=["gs://bkt"]))
+            looks[-1].start()
+            looks[-1].join()
+
+    looks = []
+    with mlshim.open("gs://bkt/log", "w") as file:
+        file.write("flushed")
+        sys.setprofile(list_meanwhile)
+        try:
+            file.flush()
+        finally:
+            sys.setprofile(None)
+        assert looks and [each.record.state for each in draft.named(parse("gs://bkt/log"))] == [State.OWED]
