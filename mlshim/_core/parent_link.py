@@ -33,6 +33,8 @@ class ParentLink:
         self._run = os.path.dirname(folder) if self.is_ranks else folder
         self.dump = os.path.join(self._run, "stacks")
         """Where each Python process of the run prints its stacks on SIGURG."""
+        self.muted = os.path.join(self._run, "muted")
+        """A named pipe, in a job, for the lines that go to the log in place of the console."""
 
     def is_parent(self) -> bool:
         """Whether the parent started this very process, with no shell or launcher between."""

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mlshim._core import handlers, import_hooks, losses
-from mlshim._logs import entries, feedback, levels, loguru_sink, prebuilt, selftest
+from mlshim._logs import entries, feedback, levels, loguru_sink, muted, prebuilt, selftest
 from mlshim._logs.console import ConsoleHandler
 from mlshim._logs.handler import EntryHandler, StackdriverHandler
 
@@ -139,6 +139,7 @@ class Copier:
         # Only the process's own streams: a stand-in for one may be the trainer's way to fill a file.
         elif handler.stream in (sys.__stderr__, sys.__stdout__) and (self.mutes or self._leaves_to_platform(record)):
             if self._copy(handler, record) or _is_stored_by_trainer(record):
+                muted.tell_record(self.outlet, handler, record)
                 return
         original(handler, record)
         self._copy(handler, record)
@@ -157,6 +158,7 @@ class Copier:
             text = warnings.formatwarning(message, category, filename, lineno, line)
             record = logging.LogRecord("py.warnings", logging.WARNING, filename, lineno, text, None, None)
             if self.store(record, None) and self.mutes and sys.stderr is sys.__stderr__:
+                muted.tell(self.outlet, text)
                 return
         original(message, category, filename, lineno, file, line)
 
@@ -191,6 +193,7 @@ class RootHandler(handlers.Stored):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._copier.store(record, self) and self._copier.mutes:
+            muted.tell_record(self._copier.outlet, self, record)
             return
         # Python would have printed it, had this handler not been there.
         last_resort = self._copier.last_resort

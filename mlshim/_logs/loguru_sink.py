@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mlshim._logs import entries, feedback
+from mlshim._logs import entries, feedback, muted
 from mlshim._logs.handler import EntryHandler
 
 MODULE = "loguru._simple_sinks"
@@ -20,7 +20,9 @@ def write(outlet: EntryHandler, mutes: bool, original: Callable[..., None], sink
     """Stands in for `StreamSink.write`. `mutes` is as for `Copier`."""
     is_own = sink._stream is sys.__stderr__ or sink._stream is sys.__stdout__
     stored = (is_own or sink._stream in (sys.stderr, sys.stdout)) and _store(outlet, message)
-    if not (stored and mutes and is_own):
+    if stored and mutes and is_own:
+        muted.tell(outlet, str(message))
+    else:
         original(sink, message)
 
 

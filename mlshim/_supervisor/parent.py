@@ -38,7 +38,7 @@ def supervise(command: Sequence[str]) -> int:
     env = {**os.environ, parent_link.VARIABLE: f"{os.getpid()}:{link.folder}", "PYTHONUNBUFFERED": "1"}
     env[parent_link.MACHINES_RANK] = env.get("RANK", "")
     env.pop(lifecycle.MAIN, None)  # Whatever has started this command, the trainer is beneath it.
-    tee = Tee()
+    tee = Tee(link.muted if settings.may_be_in_job() else None)
     trainer = subprocess.Popen(
         [*python_running(_START), *command], stdout=tee.stdout, stderr=tee.stderr, env=env, close_fds=False
     )

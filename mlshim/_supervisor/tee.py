@@ -29,7 +29,8 @@ while data := os.read(0, 65536):
 class Tee:
     """Stands between a child and this process's stdout and stderr."""
 
-    def __init__(self) -> None:
+    def __init__(self, muted: str | None) -> None:
+        """`muted` is a pipe to make, whose lines are kept like the others, and not passed on."""
         self._tail = bytearray()
         self._unfinished: dict[int, bytes] = {}
         self._lock = threading.Lock()
@@ -38,12 +39,20 @@ class Tee:
         # One channel where both go to one place, or their lines would change order.
         self._channels = {fd: _channel(fd) for fd in ((1,) if _same_place(1, 2) else (1, 2))}
         self.stdout, self.stderr = self._channels[1][1], self._channels[max(self._channels)][1]
+        self._muted: int | None = None
+        if muted and hasattr(os, "mkfifo"):
+            with contextlib.suppress(OSError):
+                os.mkfifo(muted, 0o600)
+                self._muted = os.open(muted, os.O_RDWR)  # As a writer too, or it would end whenever the last one left.
 
     def start(self) -> None:
         """Call this once the child has its ends."""
         for target, (source, childs_end) in self._channels.items():
             os.close(childs_end)
             self._threads.append(threading.Thread(target=self._copy, args=(source, target), daemon=True))
+            self._threads[-1].start()
+        if self._muted is not None:
+            self._threads.append(threading.Thread(target=self._copy, args=(os.dup(self._muted), None), daemon=True))
             self._threads[-1].start()
 
     def tail(self) -> bytes:
@@ -57,6 +66,11 @@ class Tee:
     def close(self, seconds: float | None) -> None:
         """Pass on what the child left. Its orphans may hold the pipes open for ever, so don't wait for the end."""
         self._closing = True
+        if self._muted is not None:
+            with open(self._muted, "wb", buffering=0) as pipe:
+                if select.select([], [pipe], [], 0)[1]:
+                    pipe.write(b"\n")  # Wakes its thread.
+            self._muted = None
         for thread in self._threads:
             thread.join(seconds if os.name == "posix" else 2.0)
 
@@ -69,7 +83,7 @@ class Tee:
             if len(self._tail) > 2 * KEPT:
                 del self._tail[:-KEPT]
 
-    def _copy(self, source: int, target: int) -> None:
+    def _copy(self, source: int, target: int | None) -> None:
         allowance = 2**20  # More than a pipe holds: anything beyond it comes from an orphan that will not stop.
         with contextlib.suppress(OSError):
             while True:
@@ -78,14 +92,16 @@ class Tee:
                     allowance <= 0 or not select.select([source], [], [], 0 if closing else 0.2)[0]
                 ):
                     if closing:
-                        _relay(source, target)
+                        if target is not None:
+                            _relay(source, target)
                         break
                     continue
                 if not (data := os.read(source, 65536)):
                     break
                 allowance -= len(data) if closing else 0
-                self._keep(target, data)
-                _write(target, data)
+                self._keep(source, data)
+                if target is not None:
+                    _write(target, data)
         os.close(source)  # If our reader has gone, the child now finds that out as it would without us.
 
 

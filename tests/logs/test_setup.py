@@ -194,7 +194,8 @@ def test_absl_is_stored_once_and_its_fatal_record_arrives_before_the_abort(run_s
     """
     done = run_supervised(source, status=-signal.SIGABRT)
     assert levels(cloud)[:3] == [("INFO", "fine"), ("WARNING", "odd"), ("CRITICAL", "hopeless")]
-    assert "] fine" not in done.stderr and "] odd" not in done.stderr
+    console, report = done.stderr.split("\nmlshim: ", 1)
+    assert "] fine" not in console and "] odd" not in console and "] odd" in report
 
 
 @pytest.mark.tensorflow

@@ -1,9 +1,10 @@
 """What the platform would store a second time, or as an error: a prebuilt image's log file, and tqdm's bars."""
 
+import json
 import os
 
 import pytest
-from support.logs import CREATE, each_once, messages, numbered, saved_messages
+from support.logs import CREATE, JOB_DIR, each_once, messages, numbered, saved_messages
 
 # What a prebuilt image does before the trainer starts.
 SITECUSTOMIZE = """
@@ -81,3 +82,24 @@ def test_a_job_gets_a_line_on_stdout_in_place_of_each_bar(run_job, run_python):
     assert lines[:2] == ["epoch 0 is done", "epoch 1 is done"] and lines[2].startswith("epochs: 100% 2/2 [")
     assert [line.split(" [")[0] for line in lines[3:5]] == ["slow:   0% 0/4", "slow:  25% 1/4"]
     assert "epochs: 100%|" in run_python(BARS).stderr  # On a laptop.
+
+
+GIVES_UP = """
+import logging, sys
+logging.basicConfig(format="%(levelname)s %(message)s", level="INFO")
+logging.info("loading the data")
+try:
+    import a_module_that_is_missing
+except ImportError as error:
+    logging.error("%s: %s", type(error).__name__, error)
+sys.exit(1)
+"""
+
+
+def test_a_report_has_the_lines_that_went_to_the_log_in_place_of_the_console(cloud, run_supervised):
+    done = run_supervised(GIVES_UP, status=1)
+    (stored,) = [url for url in cloud.list(JOB_DIR) if url.endswith(".report.json")]
+    report = json.loads(cloud.get(stored))
+    error = "ERROR ModuleNotFoundError: No module named 'a_module_that_is_missing'"
+    assert report["output"] == ["INFO loading the data", error] and report["known_cause"] == "missing-module"
+    assert done.stdout == "" and done.stderr.lstrip().startswith("mlshim: ")

@@ -41,7 +41,7 @@ def test_each_ending_leaves_one_report_and_the_last_logs(start, death, status, k
     assert trainer.wait() == status
     report = trainer.report()
     assert (report["kind"], report["status"]) == (kind, status) and headline in report["headline"]
-    assert report["output"] == ["epoch 2"] and report["peak_memory"] > 2**20
+    assert sorted(report["output"]) == ["epoch 2", "last words"] and report["peak_memory"] > 2**20
     assert "out of memory" not in report["text"] and "child.py" not in report["text"]
     assert trainer.stderr.count(f"mlshim: {report['headline']}") == 1
     if status in (-signal.SIGSEGV, -signal.SIGABRT, 1):
