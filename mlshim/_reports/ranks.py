@@ -26,16 +26,17 @@ def is_withdrawn(report: Report) -> bool:
     return report.outcome == "recovered" and report.known_cause in (WAITING, MISSED)
 
 
-def as_missing_the_collective(report: Report) -> Report:
+def as_missing_the_collective(report: Report, *, suspended: bool = False) -> Report:
+    fix = f"Find out what it was doing instead. {_SAME_COLLECTIVES} If it is only slow, raise the timeout."
     return dataclasses.replace(
         report,
         kind="hang",
         summary="It has not reached the collective that other ranks wait in"
         if report.outcome == "running"
         else "It never reached the collective that other ranks waited in",
-        cause=None,
+        cause="its process is suspended, as by SIGSTOP or a debugger" if suspended else None,
         known_cause=MISSED,
-        fix=f"Find out what it was doing instead. {_SAME_COLLECTIVES} If it is only slow, raise the timeout.",
+        fix="Send it SIGCONT, or leave the debugger." if suspended else fix,
     )
 
 

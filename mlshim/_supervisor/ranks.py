@@ -58,6 +58,7 @@ class Ranks:
         self._stopped: dict[object, tuple[_Rank, Report]] = {}  # They count only if the job fails.
         self._reports: dict[str, Report] = {}
         self._failed_at = self._faulted_at = 0.0
+        self._gave_up_at = math.inf  # When a rank first ended because it had waited too long for another.
         self.any_joined = False
         self.told_to_stop = math.inf
         """When the parent got its first SIGTERM."""
@@ -128,10 +129,11 @@ class Ranks:
                 self._withdraw(rank)
         elif others_wait and not rank.is_waiting and (heard := rank.link.heard("watchdog")) and "stack" in heard:
             # One that is stalled too is about to say more about that itself.
-            if not stacks.in_collective(heard["stack"]) and not heard["stalled"] and not rank.frozen.is_silent:
+            is_busy = not stacks.in_collective(heard["stack"]) and not heard["stalled"] and not rank.frozen.is_silent
+            if (suspended := proc.is_suspended(rank.pid)) or is_busy:
                 report = Report("hang", "", outcome="running", stacks=deaths.last_seen(heard))
                 deaths.locate(report)
-                rank.late = rank.as_own(ranks.as_missing_the_collective(report), ".late")
+                rank.late = rank.as_own(ranks.as_missing_the_collective(report, suspended=suspended), ".late")
                 self._publish(rank, rank.late)
 
     def _withdraw(self, rank: _Rank) -> None:
@@ -148,8 +150,11 @@ class Ranks:
     def _publish(self, rank: _Rank, report: Report) -> None:
         self._reports[report.name] = report
         if report.outcome == "ended" and report.kind not in ("preempted", "finding"):
-            self._failed_at = max(self._failed_at, report.time)
-            self._faulted_at = self._faulted_at if report.echo else max(self._faulted_at, report.time)
+            ended_at = time.time() if report.kind == "hang" else report.time  # A hang has the time of its first report.
+            self._failed_at = max(self._failed_at, ended_at)
+            self._faulted_at = self._faulted_at if report.echo else max(self._faulted_at, ended_at)
+            if ranks.is_waiting(report):
+                self._gave_up_at = min(self._gave_up_at, ended_at)
         self._send(report, rank.own_dir)
 
     def _follows_a_failure(self, when: float) -> bool:
@@ -169,7 +174,10 @@ class Ranks:
         if status is None and when >= self.told_to_stop:
             status = -signal.SIGTERM
         heard = rank.link.heard("watchdog")
-        was_killed_after = status == -signal.SIGKILL and self._follows_a_failure(when) and self._faulted_at > 0
+        had_reason = (
+            self._faulted_at > 0 or when > self._gave_up_at
+        )  # A lost peer may have been lost to this very kill.
+        was_killed_after = status == -signal.SIGKILL and self._follows_a_failure(when) and had_reason
         if status is None or status == -signal.SIGTERM or (was_killed_after and not self._memory.just_killed()):
             report = self._interrupted_exception(rank, when) or deaths.stopped(status, heard)
         else:

@@ -79,6 +79,46 @@ def test_the_rank_that_failed_is_on_top_and_the_rest_are_echoes(start, fault, vi
     assert "rank 1 failed first" in trainer.stderr.rpartition("\nmlshim: The program exited")[2]
 
 
+DEAF_RANK = """\
+import os, signal, time
+from mlshim._core import parent_link
+def step():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    while "step" not in str(parent_link.to_parent().heard("watchdog")): time.sleep(0.02)
+    open("stuck", "w").close()
+    {stuck}
+if os.environ["RANK"] == "1": step()
+while not os.path.exists("stuck"): time.sleep(0.02)
+exec(compile({waits!r}, "/site-packages/torch/distributed/distributed_c10d.py", "exec"))
+"""
+TIMES_OUT = "raise RuntimeError('[gloo/unbound_buffer.cc:81] Timed out waiting 1000ms for recv operation to complete')"
+HANGS = "import mlshim, threading; mlshim.watchdog(warn_after=0.5); threading.Event().wait()"
+
+
+@pytest.mark.slow
+def test_a_rank_that_ignores_sigterm_is_blamed_for_the_wait_and_not_for_the_launcher_s_kill(start):
+    kills = """
+ranks[0].wait(), ranks[2].wait()
+from mlshim._core import parent_link
+while len(parent_link.to_run().ranks()) > 1: time.sleep(0.05)
+ranks[1].kill()"""
+    launcher = LAUNCHER.replace("for rank in ranks: rank.terminate()", kills)
+    source = DEAF_RANK.format(stuck="time.sleep(600)", waits=TIMES_OUT)
+    trainer = start(source, command=["torchrun", "train.py"], files={"torchrun": launcher}, run=True)
+    assert trainer.wait() == 1
+    _, (first, *_) = judged(trainer)
+    assert "rank 1 failed first" in first and "It never reached the collective" in first
+    assert "killed by SIGKILL" not in trainer.stderr
+
+
+@pytest.mark.slow
+def test_a_suspended_rank_is_named_while_others_wait(start):
+    source = DEAF_RANK.format(stuck="os.kill(os.getpid(), signal.SIGSTOP)", waits=HANGS)
+    trainer = start(source, command=["torchrun", "train.py"], files={"torchrun": LAUNCHER}, run=True)
+    late = trainer.until(lambda: [report for report in trainer.reports() if report["rank"] == 1])[0]
+    assert late["known_cause"] == "missed-collective" and "is suspended" in late["cause"]
+
+
 def test_ranks_that_a_shell_started_are_reported_too(start):
     entry = f"for R in 0 1; do RANK=$R WORLD_SIZE=2 {sys.executable} train.py --job-dir its/own & done; wait; exit 1"
     source = "import ctypes, os\nif os.environ['RANK'] == '1': ctypes.string_at(0)"
