@@ -174,9 +174,8 @@ class Ranks:
         if status is None and when >= self.told_to_stop:
             status = -signal.SIGTERM
         heard = rank.link.heard("watchdog")
-        had_reason = (
-            self._faulted_at > 0 or when > self._gave_up_at
-        )  # A lost peer may have been lost to this very kill.
+        # A lost peer is no reason, since it may have been lost to this very kill.
+        had_reason = self._faulted_at > 0 or when > self._gave_up_at
         was_killed_after = status == -signal.SIGKILL and self._follows_a_failure(when) and had_reason
         if status is None or status == -signal.SIGTERM or (was_killed_after and not self._memory.just_killed()):
             report = self._interrupted_exception(rank, when) or deaths.stopped(status, heard)
