@@ -143,9 +143,7 @@ class _Job:
                 ) from None
             scanned = judge_code.scan(spec, made.executable, code, scratch)
         if layer and "gcsfs" in image.listed and made.provides("pandas") and not made.provides("gcsfs"):
-            with contextlib.suppress(
-                Stopped
-            ):  # pandas imports it only for gs://, which this trainer may never give it.
+            with contextlib.suppress(Stopped):  # pandas needs it only for gs://, which it may never be given.
                 _add_to_image(made, [image.listed["gcsfs"]])
         environment.link_scripts(made)
         if layer:
