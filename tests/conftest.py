@@ -60,6 +60,13 @@ def _restore_environment():
             del os.environ[name]
 
 
+@pytest.fixture(autouse=True)
+def _forget_earlier_tests(monkeypatch):
+    """They have given the same warnings, and stored the same names in another cloud."""
+    monkeypatch.setattr("mlshim._core.notices._said", set())
+    monkeypatch.setattr("mlshim._storage.changes._last_stored", {})
+
+
 @pytest.fixture
 def tmp_path(tmp_path_factory):
     """A short one: as TMPDIR it holds multiprocessing's sockets, whose paths have a limit."""

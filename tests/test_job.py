@@ -6,7 +6,7 @@ import time
 import pytest
 
 import mlshim
-from mlshim._core import identity, notices
+from mlshim._core import identity
 
 LAPTOP = mlshim.Job("local", None, None, None, None, "chief", 0, True, None)
 VERTEX = {"CLOUD_ML_PROJECT_ID": "456", "CLOUD_ML_JOB_ID": "123"}
@@ -32,7 +32,6 @@ def helper(role, index=0):
 
 @pytest.fixture(autouse=True)
 def given(monkeypatch):
-    monkeypatch.setattr(notices, "_said", set())
     monkeypatch.setattr(sys, "argv", ["trainer"])
 
     def given(env, *words):

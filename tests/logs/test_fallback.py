@@ -222,7 +222,8 @@ def test_the_journal_stays_under_its_cap_and_says_what_it_dropped(start_job, clo
     wait_for(lambda: "written" in job.stdout)
     (folder,) = scratch.glob("*/log-*")
     assert 0 < Journal(None, "", str(folder)).size() <= 2**20
-    wait_for(lambda: "dropped the oldest" in job.stderr and "record 2999 " in job.stdout)
+    # The newest may be printed first, by the call that found the journal full.
+    wait_for(lambda: "dropped the oldest" in job.stderr and len(set(re.findall(r"record \d+ ", job.stdout))) == 3000)
     cloud.allow(CREATE)
     job.proceed()
     assert job.finish() == 0

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import mlshim
-from mlshim._core import identity, notices
+from mlshim._core import identity
 
 DIR = "gs://b/job"
 TUNED = f"--lr=0.5 --batch_size=128.0 --augment=False --job-dir {DIR}"
@@ -62,7 +62,6 @@ def given(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(identity, "inside_job", lambda: False)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it.
-    monkeypatch.setattr(notices, "_said", set())
     level = logging.root.level
 
     def run(line, trainer, status=0):

@@ -8,7 +8,6 @@ import textwrap
 
 import pytest
 
-from mlshim._core import notices
 from mlshim._install.table import Patch, Step, Table
 
 LIBRARY = """
@@ -47,7 +46,6 @@ def excited(original):
 def write(tmp_path, monkeypatch):
     """Write a module that can be imported. `lib` is there already."""
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(notices, "_said", set())
     names = []
 
     def write(name, source):

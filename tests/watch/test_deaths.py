@@ -141,9 +141,9 @@ def cgroup(folder, version, *, limit=GIB, used=0, kills=2):
 @pytest.mark.parametrize("version", [1, 2])
 def test_memory_is_warned_of_and_blamed_when_the_kernel_counts_a_kill(start, tmp_path, version):
     group = cgroup(tmp_path / "cgroup", version)
-    trainer = start(
-        "import os\ninput()\nos.kill(os.getpid(), 9)", run=True, cloud=True, env={_memory.FOLDER: str(group)}
-    )
+    source = "import os\nprint('ready')\ninput()\nos.kill(os.getpid(), 9)"
+    trainer = start(source, run=True, cloud=True, env={_memory.FOLDER: str(group)})
+    trainer.until_said("ready")  # Or a slow start would make the kill an old one.
     cgroup(group, version, used=int(0.95 * GIB))
     trainer.until_said("memory is at 95% of this container's limit")
     cgroup(group, version, used=GIB, kills=3)
