@@ -105,8 +105,9 @@ def describe(spec: JobSpec, listing: str | None, added: Sequence[str], other: st
         implied, python = _contents(framework, major, minor), named or python
         listed = _LISTED_IN_ALL | _LISTED.get((framework, f"{major}.{minor}"), _LISTED.get((framework, None), {}))
         first = _FIRST_ON_PYTHON_3_10.get(framework)
-        python = python or ("3.10" if first and (major, minor) >= first else "3.7")
-        if framework == "torch" or (first and (major, minor) >= first):
+        is_recent = first is not None and (major, minor) >= first
+        python = python or ("3.10" if is_recent else "3.7")
+        if framework == "torch" or is_recent:
             listed["gcsfs"] = "gcsfs"  # Google's samples for these give gs:// to pandas, and install nothing for it.
     elif plain := PLAIN_PYTHON.fullmatch(name or ""):
         python = plain["python"] or python

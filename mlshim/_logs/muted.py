@@ -14,9 +14,22 @@ _LONGEST = 16 * 1024
 
 def tell(outlet: EntryHandler, text: str) -> None:
     """Never raises."""
-    link = parent_link.to_run()
-    if link is None or not isinstance(outlet, StackdriverHandler):  # Any other outlet has printed the record.
-        return
+    if link := _listener(outlet):
+        _write(link, text)
+
+
+def tell_record(outlet: EntryHandler, handler: logging.Handler, record: logging.LogRecord) -> None:
+    with contextlib.suppress(Exception):  # Its entry says what is wrong with it.
+        if link := _listener(outlet):
+            _write(link, handler.format(record))
+
+
+def _listener(outlet: EntryHandler) -> parent_link.ParentLink | None:
+    """Any other outlet has printed the record."""
+    return parent_link.to_run() if isinstance(outlet, StackdriverHandler) else None
+
+
+def _write(link: parent_link.ParentLink, text: str) -> None:
     with contextlib.suppress(OSError):
         rank = identity.global_rank()
         mark = "" if rank is None else f"[rank{rank}]: "  # As PyTorch marks a traceback.
@@ -28,8 +41,3 @@ def tell(outlet: EntryHandler, text: str) -> None:
             os.write(pipe, data)
         finally:
             os.close(pipe)
-
-
-def tell_record(outlet: EntryHandler, handler: logging.Handler, record: logging.LogRecord) -> None:
-    with contextlib.suppress(Exception):  # Its entry says what is wrong with it.
-        tell(outlet, handler.format(record))

@@ -173,7 +173,7 @@ def link_scripts(environment: Environment) -> None:
         with contextlib.suppress(OSError), script.open("rb") as file:
             start = file.read(1000).split(b"\n")[:2]
             if start[0].startswith(b"#!") and b"/python" in b"".join(start) and not os.path.lexists(own):
-                _write_script(own, str(environment.executable), str(script))
+                write_script(own, str(environment.executable), str(script))
 
 
 def lend_cloud_tools(environment: Environment) -> None:
@@ -181,10 +181,10 @@ def lend_cloud_tools(environment: Environment) -> None:
     own = [f"{name}={value}" for name, value in os.environ.items() if name in _FIND_PYTHON]
     for tool in ("gcloud", "gsutil"):
         if (found := shutil.which(tool)) and not os.path.lexists(lent := environment.job / "bin" / tool):
-            _write_script(lent, "env", "-u", "PYTHONPATH", "-u", VARIABLE, *own, os.path.abspath(found))
+            write_script(lent, "env", "-u", "PYTHONPATH", "-u", VARIABLE, *own, os.path.abspath(found))
 
 
-def _write_script(path: Path, *command: str) -> None:
+def write_script(path: Path, *command: str) -> None:
     path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     path.chmod(0o755)
 

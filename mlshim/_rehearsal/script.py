@@ -26,6 +26,7 @@ from mlshim._jobspec.spec import JobSpec
 from mlshim._rehearsal import cluster, rest_clients, stand_in
 from mlshim._rehearsal.buckets import SeededBuckets, url_of
 from mlshim._rehearsal.containers import Build
+from mlshim._rehearsal.environment import write_script
 from mlshim._rehearsal.evidence import last_words
 from mlshim._rehearsal.isolation import Enclosure
 from mlshim._rehearsal.judge_cloud import NO_NETWORK
@@ -130,9 +131,7 @@ def _environment(buckets: SeededBuckets, folder: Path) -> dict[str, str]:
     for name in ("bin", "python", "tmp"):
         (folder / name).mkdir(parents=True)
     for tool in _TOOLS:
-        command = shlex.join([sys.executable, "-IS", stand_in.__file__, tool])
-        (folder / "bin" / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-        (folder / "bin" / tool).chmod(0o755)
+        write_script(folder / "bin" / tool, sys.executable, "-IS", stand_in.__file__, tool)
     shutil.copy(rest_clients.__file__, folder / "python" / "sitecustomize.py")
     kept = {name: value for name, value in os.environ.items() if not name.upper().startswith(_DROPPED)}
     variables = cluster.cloud_variables(buckets.cloud)

@@ -68,15 +68,14 @@ def verdict_text(verdict: Verdict, *, colour: bool = False, brief: bool = False)
         return f"\x1b[1m{_safe(text)}\x1b[0m" if colour else _safe(text)
 
     groups = alike(verdict.events)
-    first = verdict.first
-    blocks = ["\n".join(_overview(verdict, groups, heading))]
+    first, culprits = verdict.first, _culprits(groups)
+    blocks = ["\n".join(_overview(verdict, groups, culprits, heading))]
     blocks += ["\n".join(_advice(first.report))] if first else []
     blocks += [_exit(each, heading, advise=not verdict.known_cause) for each in verdict.exits]
     blocks += [statuses.NO_LOG] if verdict.failed and not verdict.processes else []
     if brief:
         return "\n\n".join(filter(None, blocks))
     shown: dict[str, list[str]] = {}
-    culprits = _culprits(groups)
     for event, *_ in groups:
         # The overview has all that a log or a silence can say.
         if (event.report.name or event.report.stacks) and not _points_at(event, culprits):
@@ -142,12 +141,13 @@ def named(processes: list[Process]) -> str:
     return "ranks " + ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _overview(verdict: Verdict, groups: list[list[Event]], heading: Callable[[str], str]) -> list[str]:
+def _overview(
+    verdict: Verdict, groups: list[list[Event]], culprits: set[str], heading: Callable[[str], str]
+) -> list[str]:
     lines = []
     if verdict.first is None and any(event.standing == "earlier" for event in verdict.events):
         lines.append("The latest attempt left no report of a failure.")
     told: set[str] = set()
-    culprits = _culprits(groups)
     for group in groups:
         event, report = group[0], group[0].report
         if event.standing == "passed":
